@@ -1,0 +1,1 @@
+"""Thin wrappers over Linux. No policy lives here."""

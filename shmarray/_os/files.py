@@ -1,0 +1,61 @@
+"""Descriptors that neither Ctrl-C nor a fork in another thread can leak.
+
+A leaked descriptor of a segment is a holder for ever. So each one lives in an object that closes it
+in C when dropped, and is either opened and closed under `fork_guard`, or opened under it and passed
+to `close_in_children`.
+"""
+
+import io
+import os
+import threading
+import weakref
+from typing import Protocol
+
+
+class _Closable(Protocol):
+    def fileno(self) -> int: ...
+    def close(self) -> None: ...
+
+
+class File(io.FileIO):
+    """An unbuffered file that closes silently when dropped."""
+
+    __del__ = io.FileIO.close
+
+
+fork_guard = threading.RLock()
+
+# Keyed by descriptor, which bounds it without weakref callbacks: those would swallow a Ctrl-C.
+_not_for_children: dict[int, weakref.ref[_Closable]] = {}
+
+
+def close_in_children(file: _Closable) -> None:
+    """Keep `file` from forked children. Call it under the `fork_guard` that covered the open."""
+    _not_for_children[file.fileno()] = weakref.ref(file)
+
+
+def _start_child() -> None:
+    fork_guard.release()
+    for reference in _not_for_children.values():
+        file = reference()
+        if file is not None:
+            file.close()
+    _not_for_children.clear()
+
+
+os.register_at_fork(before=fork_guard.acquire, after_in_parent=fork_guard.release, after_in_child=_start_child)
+
+
+def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
+    """`pwrite` to the end: one call moves 2 GiB at most, and less when space runs out."""
+    written = os.pwrite(fd, data, offset)
+    while written < len(data):
+        written += os.pwrite(fd, memoryview(data)[written:], offset + written)
+
+
+def read_all(fd: int, size: int, offset: int) -> bytes:
+    """`pread` until `size` bytes or the end of the file."""
+    data = os.pread(fd, size, offset)
+    while len(data) < size and (more := os.pread(fd, size - len(data), offset + len(data))):
+        data += more
+    return data

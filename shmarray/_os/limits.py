@@ -1,0 +1,69 @@
+"""How much memory the machine and this process's cgroups have to give."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_Files = tuple[str, str, tuple[str, ...]]
+
+# File names under cgroup v1 and v2: limit, usage, and the memory.stat rows that the kernel can reclaim.
+_V1: _Files = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_V2: _Files = ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable"))
+_UNLIMITED = 1 << 60
+
+
+class Memory(NamedTuple):
+    limit: int
+    available: int
+
+
+def _lines(path: str) -> list[list[str]]:
+    with open(path, encoding="utf-8", errors="surrogateescape") as file:
+        return [line.split() for line in file]
+
+
+def machine_memory(proc: str = "/proc") -> Memory:
+    rows = {row[0]: int(row[1]) * 1024 for row in _lines(f"{proc}/meminfo")}
+    return Memory(rows["MemTotal:"], rows.get("MemAvailable:", rows["MemFree:"]))
+
+
+def cgroup_memory(proc: str = "/proc") -> Memory | None:
+    """The tightest limit of this process's cgroup and its ancestors, and the least room under any."""
+    found = []
+    for folder, (limit_file, usage_file, reclaimable) in _cgroup_folders(proc):
+        try:
+            limit = int(_lines(f"{folder}/{limit_file}")[0][0])
+            if limit >= _UNLIMITED:
+                continue
+            usage = int(_lines(f"{folder}/{usage_file}")[0][0])
+            usage -= sum(int(row[1]) for row in _lines(f"{folder}/memory.stat") if row[0] in reclaimable)
+        except (OSError, ValueError):  # No controller at this level, or the limit is "max".
+            continue
+        found.append(Memory(limit, max(0, limit - usage)))
+    return Memory(min(m.limit for m in found), min(m.available for m in found)) if found else None
+
+
+def available_memory() -> int:
+    """What this process could take now without waking an out-of-memory killer."""
+    return min(memory.available for memory in (machine_memory(), cgroup_memory()) if memory)
+
+
+def _cgroup_folders(proc: str) -> Iterator[tuple[str, _Files]]:
+    try:
+        with open(f"{proc}/self/cgroup", encoding="utf-8", errors="surrogateescape") as file:
+            groups = [line.rstrip("\n").split(":", 2) for line in file]
+    except OSError:
+        return
+    paths = {controller: path for _, controllers, path in groups for controller in controllers.split(",")}
+    for row in _lines(f"{proc}/self/mountinfo"):
+        root, mount_point, kind, options = row[3], row[4], row[row.index("-") + 1], row[-1].split(",")
+        if kind == "cgroup2" and "" in paths:
+            path, files = paths[""], _V2
+        elif kind == "cgroup" and "memory" in options and "memory" in paths:
+            path, files = paths["memory"], _V1
+        else:
+            continue
+        # A container sees its own cgroup as the root of the mount.
+        steps = [step for step in os.path.relpath(path, root).split("/") if step != "."]
+        for depth in range(1 if ".." in steps else len(steps) + 1):
+            yield os.path.join(mount_point, *steps[:depth]), files

@@ -1,0 +1,30 @@
+"""Open-file-description locks on single bytes. Such a lock lasts until its open file is closed and unmapped."""
+
+import fcntl
+import os
+import struct
+
+SHARED = fcntl.F_RDLCK
+EXCLUSIVE = fcntl.F_WRLCK
+NONE = fcntl.F_UNLCK
+
+# Pythons built against old headers lack these two names.
+_F_OFD_GETLK = 36
+_F_OFD_SETLK = 37
+_FLOCK = struct.Struct("hhqqi0q")
+
+
+def try_lock(fd: int, kind: int, byte: int = 0) -> bool:
+    """Take the lock unless another open file's lock is in the way."""
+    try:
+        fcntl.fcntl(fd, _F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def probe(fd: int, byte: int = 0) -> int:
+    """The kind of lock that other open files have on the byte, without taking one."""
+    answer = fcntl.fcntl(fd, _F_OFD_GETLK, _FLOCK.pack(EXCLUSIVE, os.SEEK_SET, byte, 1, 0))
+    kind: int = _FLOCK.unpack(answer)[0]
+    return kind

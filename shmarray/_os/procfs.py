@@ -1,0 +1,92 @@
+"""What /proc says about processes and their mappings."""
+
+import os
+import sys
+from collections.abc import Collection, Iterator
+
+from shmarray._os.files import File, read_all
+from shmarray._os.libc import libc
+from shmarray._os.memory import PAGE
+
+_SYS_PIDFD_OPEN = 434
+# In a pagemap entry's top byte: 0x80 is present, 0x40 swapped, 0x20 still the file's page.
+_UNCOPIED = bytes(flags for flags in range(256) if flags & 0x20 or not flags & 0xC0)
+_TOP_BYTE = 7 if sys.byteorder == "little" else 0
+
+
+def _read(path: str) -> bytes:
+    with File(path) as file:
+        return file.readall()
+
+
+def pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def shows_own_pids() -> bool:
+    """False after `unshare --pid` without a new /proc, whose numbers then mean other processes."""
+    return os.readlink("/proc/self") == str(os.getpid())
+
+
+def start_time(pid: int) -> int | None:
+    """When the process began, in clock ticks, which tells it from a later one with its pid. None if it ended."""
+    try:
+        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    except OSError:
+        return None
+    state, threads, started = fields[0], int(fields[17]), int(fields[19])
+    return None if state in b"ZX" and threads <= 1 else started
+
+
+def runs_python(pid: int) -> bool:
+    try:
+        program = os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return False
+    return os.path.basename(program).startswith("python") or program == os.readlink("/proc/self/exe")
+
+
+def open_pidfd(pid: int) -> int | None:
+    """A descriptor that turns readable when the process ends. None before Linux 5.3, or if it is gone."""
+    fd: int = libc.syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None
+
+
+def mappers(folder: str, file_names: Collection[str]) -> dict[str, list[int]]:
+    """For each file in a folder called `folder`, the visible pids that map it, in order."""
+    found: dict[str, list[int]] = {name: [] for name in file_names}
+    marker = f"/{folder}/".encode()
+    for pid in sorted(int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
+        try:
+            after_markers = _read(f"/proc/{pid}/maps").split(marker)[1:]
+        except OSError:
+            continue
+        for name in {os.fsdecode(b"".join(text.split(maxsplit=1)[:1])) for text in after_markers}:
+            if name in found:
+                found[name].append(pid)
+    return found
+
+
+def has_private_pages(address: int, size: int) -> bool:
+    """Whether a copy-on-write range was written to. True also when the kernel will not say."""
+    try:
+        return any(flags.translate(None, _UNCOPIED) for flags in _page_flags(address, size))
+    except OSError:
+        return True
+
+
+def _page_flags(address: int, size: int) -> Iterator[bytes]:
+    first, stop, batch = address // PAGE, (address + size - 1) // PAGE + 1, 1 << 16
+    with File("/proc/self/pagemap") as pagemap:
+        for page in range(first, stop, batch):
+            yield read_all(pagemap.fileno(), 8 * min(batch, stop - page), 8 * page)[_TOP_BYTE::8]
+
+
+def mapping_limit() -> int:
+    return int(_read("/proc/sys/vm/max_map_count"))
+
+
+def mapping_count() -> int:
+    # In small pieces: the caller may be unable to map memory for a large one.
+    with File("/proc/self/maps") as maps:
+        return sum(piece.count(b"\n") for piece in iter(lambda: maps.read(PAGE), b""))

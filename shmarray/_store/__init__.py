@@ -1,0 +1,1 @@
+"""What clients and the daemon agree on. Stored values outlive releases, so this only ever grows."""

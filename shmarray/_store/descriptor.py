@@ -1,0 +1,64 @@
+"""What a segment holds. Written once by its creator, as JSON; fields are only ever added."""
+
+from typing import Any
+
+import msgspec
+
+from shmarray._errors import FormatError
+
+
+class ArrayEntry(msgspec.Struct, omit_defaults=True, gc=False):
+    """Where one array lies. `offset` is that of its first element; strides may be negative."""
+
+    dtype: str | dict[str, Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    dims: tuple[str, ...] | None = None
+    # An index into `Descriptor.refers`, or None for the segment's own data.
+    segment: int | None = None
+
+
+class Descriptor(msgspec.Struct, omit_defaults=True, gc=False):
+    type: str
+    # The length of the segment's own data.
+    size: int
+    # The bytes of all arrays, those in other segments too.
+    nbytes: int
+    arrays: list[ArrayEntry]
+    created: float
+    creator: int
+    refers: tuple[str, ...] = ()
+    version: str | None = None
+    # Features that a reader must know to read the value rightly. Other new fields may be ignored.
+    needs: tuple[str, ...] = ()
+
+
+class _Refers(msgspec.Struct):
+    refers: tuple[str, ...] = ()
+
+
+_KNOWN_FEATURES: frozenset[str] = frozenset()
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Descriptor).decode
+_decode_refers = msgspec.json.Decoder(_Refers).decode
+
+
+def decode(text: bytes) -> Descriptor:
+    try:
+        descriptor = _decode(text)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise FormatError(f"a stored value's descriptor is damaged: {error}") from None
+    if descriptor.needs and not _KNOWN_FEATURES.issuperset(descriptor.needs):
+        unknown = sorted(set(descriptor.needs) - _KNOWN_FEATURES)
+        raise FormatError(f"a stored value needs {unknown}, which this release lacks; upgrade shmarray")
+    return descriptor
+
+
+def decode_refers(text: bytes) -> tuple[str, ...]:
+    """The one field that the daemon reads, so that it serves the segments of any release."""
+    try:
+        return _decode_refers(text).refers
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return ()

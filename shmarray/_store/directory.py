@@ -1,0 +1,92 @@
+"""A store's directory, opened once and checked, so that no later path leads anywhere else."""
+
+import errno
+import functools
+import os
+import stat
+from collections.abc import Callable
+
+from shmarray._errors import DaemonError
+from shmarray._os.files import File
+from shmarray._store import names
+
+SEGMENTS = "segments"
+NAMES = "names"
+HOLDS = "holds"
+LOCKS = "locks"
+FOLDERS = (SEGMENTS, NAMES, HOLDS, LOCKS)
+SOCKET = "daemon.sock"
+DAEMON_LOCK = "daemon.lock"
+LOG = "daemon.log"
+
+
+def name_path(name: str) -> bytes:
+    return b"names/" + names.encode(name)
+
+
+class Directory:
+    """Opening raises FileNotFoundError if there is none, and DaemonError if it cannot be trusted."""
+
+    fd = -1
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            self.fd = os.open(path, os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                raise DaemonError(f"cannot reach the store {path!r}: {error.strerror}") from None
+            raise
+        if problem := _distrust(os.fstat(self.fd)):
+            raise DaemonError(
+                f"refusing the store {path!r}: {problem}. "
+                "Remove it, or choose another with SHMARRAY_STORE or SHMARRAY_DIR"
+            )
+        self._opener = functools.partial(os.open, mode=0o600, dir_fd=self.fd)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # `close` is bound early: module globals may be gone at interpreter exit.
+        if self.fd >= 0:
+            close(self.fd)
+
+    def open(self, entry: str | bytes, mode: str = "r") -> File:
+        return File(entry, mode, opener=self._opener)
+
+    def short_path(self, entry: str) -> str:
+        """A path for calls that take no directory descriptor. It fits a socket address's 108 bytes."""
+        return f"/proc/self/fd/{self.fd}/{entry}"
+
+    def entries(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.short_path(folder))
+        except FileNotFoundError:
+            return []
+
+    def remove(self, entry: str | bytes) -> None:
+        try:
+            os.unlink(entry, dir_fd=self.fd)
+        except FileNotFoundError:
+            pass
+
+    def resolve(self, name: str) -> str | None:
+        """The id that `name` points at, live or not."""
+        try:
+            return os.readlink(name_path(name), dir_fd=self.fd).decode()
+        except FileNotFoundError:
+            return None
+
+    def names(self) -> list[str]:
+        decoded = (names.decode(os.fsencode(entry)) for entry in self.entries(NAMES))
+        return [name for name in decoded if name is not None]
+
+
+def _distrust(status: os.stat_result) -> str | None:
+    if stat.S_ISLNK(status.st_mode):
+        return "it is a symbolic link"
+    if not stat.S_ISDIR(status.st_mode):
+        return "it is not a directory"
+    if status.st_uid != os.geteuid():
+        return f"it belongs to uid {status.st_uid}, not to uid {os.geteuid()}"
+    if status.st_mode & 0o777 != 0o700:
+        return f"its mode is {status.st_mode & 0o777:04o}, not 0700"
+    return None

@@ -1,0 +1,73 @@
+"""The kinds of hold, and how each is spelt under holds/: `<id>.<kind>.<details>`."""
+
+import math
+import os
+from typing import NamedTuple
+
+from shmarray._store.directory import Directory
+
+
+class Ticket(NamedTuple):
+    """A reference in transit. It stands until it is received, or its guardians have all exited."""
+
+    nonce: str
+    pid_namespace: int
+    # The pid and start time of the sender and its parents. A start time of 0 is unknown.
+    guardians: tuple[tuple[int, int], ...]
+
+    def entry(self, segment: str) -> str:
+        guardians = ".".join(f"{pid}-{started}" for pid, started in self.guardians)
+        return f"{segment}.ticket.{self.nonce}.{self.pid_namespace}.{guardians}"
+
+
+class PartOf(NamedTuple):
+    """Another segment refers to this one's data. It stands as long as that segment."""
+
+    whole: str
+
+    def entry(self, segment: str) -> str:
+        return f"{segment}.part.{self.whole}"
+
+
+class Linger(NamedTuple):
+    """A reference's timed keep. It stands until the segment has been idle that long."""
+
+    seconds: float
+
+    def entry(self, segment: str) -> str:
+        return f"{segment}.linger.{math.ceil(self.seconds * 1000)}"
+
+
+Hold = Ticket | PartOf | Linger
+
+
+def parse(entry: str) -> tuple[str, Hold | None]:
+    """The segment and its hold. None is a later release's kind, which stands for ever."""
+    segment, *words = entry.split(".")
+    try:
+        match words:
+            case ["ticket", nonce, namespace, *guardians]:
+                pairs = (guardian.split("-") for guardian in guardians)
+                return segment, Ticket(nonce, int(namespace), tuple((int(p), int(s)) for p, s in pairs))
+            case ["part", whole]:
+                return segment, PartOf(whole)
+            case ["linger", milliseconds]:
+                return segment, Linger(int(milliseconds) / 1000)
+    except ValueError:
+        pass
+    return segment, None
+
+
+def add(directory: Directory, segment: str, hold: Hold) -> str:
+    """Link a segment that the caller holds, and return the entry."""
+    entry = hold.entry(segment)
+    try:
+        os.link(f"segments/{segment}", f"holds/{entry}", src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+    except FileExistsError:
+        pass
+    return entry
+
+
+def presence_byte(pid_namespace: int, pid: int) -> int:
+    """The byte of daemon.lock that a client locks, to show a daemon that cannot see its pid that it lives."""
+    return 1 + ((pid_namespace & 0xFFFFFFFF) << 22 | pid & 0x3FFFFF)

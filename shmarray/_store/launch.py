@@ -1,0 +1,32 @@
+"""The daemon's command line. It is here so that the library can start the daemon without importing it."""
+
+import importlib.util
+import os
+import sys
+
+from shmarray._errors import DaemonError
+
+# The standard library comes first, and nothing of the user's directory or site hooks is imported.
+_BOOT = "import sys; sys.path = [*filter(None, sys.path), *{!r}]; from shmarrayd.main import main; main()"
+
+
+def command(store_path: str, *options: str) -> list[str]:
+    folders = list(dict.fromkeys(_folder_of(package) for package in ("shmarrayd", "shmarray", "msgspec")))
+    no_bytecode = ["-B"] if sys.dont_write_bytecode else []
+    return [sys.executable, "-S", *no_bytecode, "-c", _BOOT.format(folders), store_path, *options]
+
+
+def environment() -> dict[str, str]:
+    """This process's environment, less what would change the daemon's imports or hide a GPU from it."""
+    return {
+        key: value
+        for key, value in os.environ.items()
+        if key == "PYTHONHOME" or not (key.startswith("PYTHON") or key == "CUDA_VISIBLE_DEVICES")
+    }
+
+
+def _folder_of(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise DaemonError(f"cannot start the daemon: {package} is missing; install shmarray with pip")
+    return os.path.dirname(os.path.dirname(os.path.abspath(spec.origin)))

@@ -1,0 +1,33 @@
+"""What a name may be, and how it is spelt as a file name."""
+
+MAX_BYTES = 200
+
+# The prefix makes "." and ".." ordinary; "/" becomes a character that no name may contain.
+_PREFIX = b"="
+_SLASH = b"\x01"
+
+
+def encode(name: str) -> bytes:
+    """The file name for `name`. Raises TypeError or ValueError if it is no valid name."""
+    if not isinstance(name, str):
+        raise TypeError(f"a name must be a str, not {type(name).__name__}")
+    try:
+        raw = name.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"the name {name[:MAX_BYTES]!r} is not valid Unicode text") from None
+    if not raw:
+        raise ValueError("a name cannot be empty")
+    if len(raw) > MAX_BYTES:
+        raise ValueError(f"the name {name[:40]!r}... is {len(raw)} UTF-8 bytes; the limit is {MAX_BYTES}")
+    if not name.isprintable() and any(c < " " or "\x7f" <= c <= "\x9f" for c in name):
+        raise ValueError(f"the name {name!r} contains a control character")
+    return _PREFIX + raw.replace(b"/", _SLASH)
+
+
+def decode(file_name: bytes) -> str | None:
+    """The name that `file_name` spells, or None if it spells none."""
+    try:
+        name = file_name[1:].replace(_SLASH, b"/").decode()
+        return name if encode(name) == file_name else None
+    except ValueError:
+        return None

@@ -1,0 +1,160 @@
+"""Messages between a client and the daemon: one JSON object in each SOCK_SEQPACKET packet.
+
+Fields are only ever added, and unknown ones are ignored. Any request may be sent twice, since a client
+repeats it when the daemon dies before answering.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+from shmarray import _errors
+
+MAX_MESSAGE = 16384
+
+SegmentId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+# Seconds, or None for ever: JSON has no infinity.
+Keep = Annotated[float, msgspec.Meta(ge=0)] | None
+
+
+class Message(msgspec.Struct, tag_field="op", tag=str.lower, omit_defaults=True, gc=False):
+    pass
+
+
+class Create(Message):
+    """Make a segment. Answered by `Held`."""
+
+    size: Annotated[int, msgspec.Meta(gt=0)]
+    # Refuse now, before the data is copied, if this name is live.
+    name: str | None = None
+
+
+class Open(Message):
+    """Become a holder of a live segment. Answered by `Held`."""
+
+    id: SegmentId
+
+
+class Find(Message):
+    """Become a holder of a name's segment. Answered by `Held`."""
+
+    name: str
+    wait: bool = False
+
+
+class Inspect(Message):
+    """Read a live segment without holding it. Answered by `Seen`."""
+
+    id: SegmentId
+
+
+class Publish(Message):
+    """Name a whole segment that the client holds. Answered by `Done`, or `Declined` if it has had another."""
+
+    id: SegmentId
+    name: str
+    keep: Keep = 0.0
+
+
+class Unlink(Message):
+    """Remove the name if it still points at `id`. Answered by `Done`."""
+
+    name: str
+    id: SegmentId
+
+
+class SetKeep(Message):
+    """Answered by `Done`."""
+
+    name: str
+    keep: Keep
+
+
+class Status(Message):
+    """Free what is dead, then answer with `Report`."""
+
+
+class Stop(Message):
+    """Answered by `Done`; the connection closes when the daemon has left."""
+
+
+Request = Create | Open | Find | Inspect | Publish | Unlink | SetKeep | Status | Stop
+
+
+class Held(Message):
+    """Carries the segment's descriptor, already locked."""
+
+    id: SegmentId
+
+
+class Seen(Message):
+    """Carries a read-only descriptor of the file that ends in the trailer."""
+
+
+class Queued(Message):
+    """The request waits, and a second answer follows. Hanging up cancels it."""
+
+
+class Done(Message):
+    pass
+
+
+class Declined(Message):
+    pass
+
+
+class Report(Message):
+    pid: int
+    segments: int
+    nbytes: int
+    capacity: int
+
+
+class Failure(Message):
+    code: str
+    message: str
+
+
+Reply = Held | Seen | Queued | Done | Declined | Report | Failure
+
+_ERRORS: dict[str, type[Exception]] = {
+    "not_found": _errors.NotFoundError,
+    "exists": _errors.ExistsError,
+    "full": _errors.StoreFullError,
+    "format": _errors.FormatError,
+    "refused": _errors.DaemonError,
+}
+
+encode = msgspec.json.Encoder().encode
+_decode_request = msgspec.json.Decoder(Request).decode
+_decode_reply = msgspec.json.Decoder(Reply).decode
+
+
+def decode_request(packet: bytes) -> Request:
+    if len(packet) > MAX_MESSAGE:
+        raise _errors.DaemonError(f"the request is longer than the limit of {MAX_MESSAGE} bytes")
+    try:
+        request: Request = _decode_request(packet)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise _errors.DaemonError(
+            f"the daemon does not know this request ({str(error)[:200]!r}). "
+            "If it is of an older release, run `shmarray daemon stop` and try again"
+        ) from None
+    return request
+
+
+def decode_reply(packet: bytes) -> Reply:
+    try:
+        reply: Reply = _decode_reply(packet)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise _errors.DaemonError(f"the daemon's answer cannot be read: {error}") from None
+    return reply
+
+
+def failure_of(error: Exception) -> Failure:
+    code = next((code for code, kind in _ERRORS.items() if isinstance(error, kind)), "refused")
+    return Failure(code, str(error))
+
+
+def error_of(failure: Failure) -> Exception:
+    return _ERRORS.get(failure.code, _errors.DaemonError)(failure.message)

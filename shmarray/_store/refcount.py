@@ -1,0 +1,95 @@
+"""Who keeps a segment alive. The kernel keeps the count, so there is no counter to get wrong.
+
+Three things keep a segment:
+
+1. A *holder*: an open file with a shared lock on byte 0. A process opens the segment, locks it, maps
+   it and closes the descriptor. The mapping keeps the open file, and so the lock: `fork` inherits it;
+   `munmap`, `exec` and SIGKILL drop it; PID namespaces make no difference.
+2. A *hold*: a hard link under holds/, so the test is `st_nlink > 1`. Only a holder makes one.
+3. A *keep* in the footer, while the name in that footer points at the segment.
+
+A segment with none of them is *dead*, and these rules settle every race about that:
+
+- Only the daemon says "dead", and only under the exclusive lock, which shuts out new holders and
+  therefore new holds. It removes the name, then the file, and then unlocks.
+- A client may conclude "live" on its own. If the segment looks dead, it asks the daemon.
+- A client looks before it locks. Were it to lock first, two clients polling a dead name would each
+  take the other for a holder and keep it alive.
+- Having locked, a client checks that the file is still under segments/: the daemon may have
+  condemned it between the look and the lock.
+- A timed keep runs from `idle_since`, which the daemon stamps under the exclusive lock and each new
+  holder clears under its shared one. So the clock is right even if the daemon was dead meanwhile.
+"""
+
+import enum
+import os
+import time
+
+from shmarray._os import locks
+from shmarray._store import trailer
+from shmarray._store.directory import Directory
+
+
+class Verdict(enum.Enum):
+    HELD = enum.auto()
+    LINKED = enum.auto()
+    KEPT = enum.auto()
+    DEAD = enum.auto()
+
+
+def has_holder(fd: int) -> bool:
+    return locks.probe(fd) == locks.SHARED
+
+
+def keep_of(directory: Directory, segment: str, footer: trailer.Footer | None) -> float:
+    """The keep in force, in seconds."""
+    if footer and footer.keep and footer.name and directory.resolve(footer.name) == segment:
+        return footer.keep
+    return 0.0
+
+
+def expiry(footer: trailer.Footer, keep: float) -> float:
+    """The monotonic time at which a keep runs out, if nobody attaches."""
+    return (footer.idle_since or time.monotonic()) + keep
+
+
+def _is_kept(directory: Directory, segment: str, footer: trailer.Footer | None) -> bool:
+    keep = keep_of(directory, segment, footer)
+    return footer is not None and keep > 0 and time.monotonic() < expiry(footer, keep)
+
+
+def looks_live(directory: Directory, segment: str, fd: int) -> bool:
+    """A client's look. True is certain; False is a question for the daemon."""
+    lock = locks.probe(fd)
+    if lock != locks.NONE:
+        return lock == locks.SHARED
+    status = os.fstat(fd)
+    return status.st_nlink > 1 or _is_kept(directory, segment, trailer.read_footer(fd, status.st_size))
+
+
+def become_holder(directory: Directory, segment: str, fd: int) -> os.stat_result | None:
+    """Lock a segment opened for writing. None if the daemon is judging it, or has condemned it."""
+    if not locks.try_lock(fd, locks.SHARED):
+        return None
+    try:
+        return os.stat(f"segments/{segment}", dir_fd=directory.fd)
+    except FileNotFoundError:
+        return None
+
+
+def stop_idle_clock(fd: int, file_size: int, footer: trailer.Footer) -> None:
+    """Every new holder calls this."""
+    if footer.idle_since:
+        trailer.write_idle_since(fd, file_size, 0.0)
+
+
+def survey(directory: Directory, segment: str, fd: int, footer: trailer.Footer | None) -> Verdict:
+    """What keeps a segment that has no holder. DEAD is final only after `shut_out_holders`."""
+    if os.fstat(fd).st_nlink > 1:
+        return Verdict.LINKED
+    return Verdict.KEPT if _is_kept(directory, segment, footer) else Verdict.DEAD
+
+
+def shut_out_holders(fd: int) -> bool:
+    """The daemon's exclusive lock, on a segment opened for writing. False if there is a holder."""
+    return locks.try_lock(fd, locks.EXCLUSIVE)

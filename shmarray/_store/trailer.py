@@ -1,0 +1,102 @@
+"""The end of a segment: its descriptor, then a footer of fixed size. See docs/format.md."""
+
+import math
+import os
+import struct
+from typing import NamedTuple
+
+from shmarray._errors import FormatError
+from shmarray._os.files import read_all
+from shmarray._os.memory import round_up
+from shmarray._store import descriptor, names
+
+FORMAT_VERSION = 1
+FOREVER = math.inf
+
+_MAGIC = b"SHMARRAY"
+_FOOTER = struct.Struct(f"<{names.MAX_BYTES}sdd16xQII8s")
+_NAME_AND_KEEP = struct.Struct(f"<{names.MAX_BYTES}sd")
+_SECONDS = struct.Struct("<d")
+_REFERS_TO_OTHERS = 1
+# Enough for the footer and a bare array's descriptor in one read.
+_FIRST_READ = 1024
+
+
+class Footer(NamedTuple):
+    # The name it was published under. It counts only while that name still points here.
+    name: str | None
+    # Seconds that the name outlives the last holder.
+    keep: float
+    # The monotonic time at which the daemon found no holder; 0 once it is attached again.
+    idle_since: float
+    descriptor_size: int
+    refers_to_others: bool
+    format_version: int
+
+
+def build(value: descriptor.Descriptor) -> bytes:
+    """The trailer of a new segment, to be written at `value.size`."""
+    text = descriptor.encode(value)
+    # Aligned, so that the footer lies in one page and each write to it is whole or absent.
+    text = text.ljust(round_up(value.size + len(text), _FOOTER.size) - value.size)
+    flags = _REFERS_TO_OTHERS if value.refers else 0
+    return text + _FOOTER.pack(b"", 0.0, 0.0, len(text), flags, FORMAT_VERSION, _MAGIC)
+
+
+def _parse_footer(tail: bytes, file_size: int) -> Footer | None:
+    if len(tail) < _FOOTER.size or not tail.endswith(_MAGIC):
+        return None
+    raw, keep, idle_since, size, flags, version, _ = _FOOTER.unpack_from(tail, len(tail) - _FOOTER.size)
+    if size > file_size - _FOOTER.size or not (keep >= 0 and 0 <= idle_since < math.inf):
+        return None
+    name = None
+    if raw[0]:
+        try:
+            name = raw.rstrip(b"\0").decode()
+            names.encode(name)
+        except ValueError:
+            return None
+    return Footer(name, keep, idle_since, size, bool(flags & _REFERS_TO_OTHERS), version)
+
+
+def read_footer(fd: int, file_size: int) -> Footer | None:
+    """None if the creator has not written it, or it is damaged."""
+    return _parse_footer(os.pread(fd, _FOOTER.size, max(0, file_size - _FOOTER.size)), file_size)
+
+
+def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:
+    return read_all(fd, footer.descriptor_size, file_size - _FOOTER.size - footer.descriptor_size)
+
+
+def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
+    tail = os.pread(fd, _FIRST_READ, max(0, file_size - _FIRST_READ))
+    footer = _parse_footer(tail, file_size)
+    if footer is None:
+        raise FormatError("a stored value's trailer is missing or damaged")
+    if footer.format_version != FORMAT_VERSION:
+        raise FormatError(
+            f"a stored value has format {footer.format_version}, "
+            f"and this release reads format {FORMAT_VERSION}; upgrade shmarray"
+        )
+    trailer_size = footer.descriptor_size + _FOOTER.size
+    if trailer_size <= len(tail):
+        value = descriptor.decode(tail[-trailer_size : -_FOOTER.size])
+    else:
+        value = descriptor.decode(_read_descriptor(fd, file_size, footer))
+    if value.size != file_size - trailer_size:
+        raise FormatError(f"a stored value claims {value.size} bytes and has {file_size - trailer_size}")
+    return footer, value
+
+
+def read_refers(fd: int, file_size: int, footer: Footer) -> tuple[str, ...]:
+    if not footer.refers_to_others:
+        return ()
+    return descriptor.decode_refers(_read_descriptor(fd, file_size, footer))
+
+
+def write_name(fd: int, file_size: int, name: str, keep: float) -> None:
+    os.pwrite(fd, _NAME_AND_KEEP.pack(name.encode(), keep), file_size - _FOOTER.size)
+
+
+def write_idle_since(fd: int, file_size: int, when: float) -> None:
+    os.pwrite(fd, _SECONDS.pack(when), file_size - _FOOTER.size + _NAME_AND_KEEP.size)
