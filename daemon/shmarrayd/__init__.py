@@ -1,0 +1,1 @@
+"""The registry daemon of a shmarray store. Private: run it with `shmarray daemon`."""

@@ -1,0 +1,69 @@
+"""Being a store's only daemon: taking its lock, and clearing the directory away when it is empty."""
+
+import os
+
+from shmarray._errors import DaemonError
+from shmarray._os import locks
+from shmarray._os.files import File
+from shmarray._store.directory import DAEMON_LOCK, FOLDERS, LOG, SOCKET, Directory
+
+
+class Claim:
+    def __init__(self, directory: Directory, lock: File) -> None:
+        self.directory = directory
+        self.lock = lock
+        self._identity = os.fstat(directory.fd)
+        for folder in FOLDERS:
+            _make_folder(directory.short_path(folder))
+
+    def is_intact(self) -> bool:
+        """False once somebody has deleted or moved what clients need to reach this daemon."""
+        try:
+            for entry in (*FOLDERS, SOCKET):
+                os.stat(entry, dir_fd=self.directory.fd)
+            in_place = os.path.samestat(os.lstat(self.directory.path), self._identity)
+        except OSError:
+            return False
+        return in_place and os.fstat(self.lock.fileno()).st_nlink > 0
+
+    def clear_away(self) -> None:
+        """Remove the socket, and the whole directory if it holds nothing."""
+        directory = self.directory
+        directory.remove(SOCKET)
+        if any(directory.entries(folder) for folder in FOLDERS):
+            return
+        try:
+            for folder in FOLDERS:
+                os.rmdir(folder, dir_fd=directory.fd)
+            directory.remove(LOG)
+            # Last: from here the next daemon may start, and then the directory is not empty and stays.
+            directory.remove(DAEMON_LOCK)
+            os.rmdir(directory.path)
+        except OSError:
+            pass
+
+
+def claim(path: str) -> Claim | None:
+    """Make the store if there is none, and lock it. None if another daemon has it."""
+    while True:
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            _make_folder(path)
+        except OSError as error:
+            raise DaemonError(f"cannot make the store {path!r}: {error.strerror}; set SHMARRAY_DIR") from None
+        try:
+            directory = Directory(path)
+            lock = directory.open(DAEMON_LOCK, "a+")
+            if not locks.try_lock(lock.fileno(), locks.EXCLUSIVE):
+                return None
+            if os.fstat(lock.fileno()).st_nlink:
+                return Claim(directory, lock)
+        except FileNotFoundError:
+            pass  # A leaving daemon took the directory with it.
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.mkdir(path, 0o700)
+    except FileExistsError:
+        pass

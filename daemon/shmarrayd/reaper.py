@@ -1,0 +1,86 @@
+"""When to judge a segment: after a close, when a keep or a hold runs out, and all of them at the start."""
+
+import functools
+import math
+import os
+import time
+
+from shmarray._os import procfs
+from shmarray._store.refcount import Verdict
+from shmarrayd.lapses import Lapses
+from shmarrayd.loop import Loop
+from shmarrayd.segments import Segments
+from shmarrayd.watcher import SECOND_LOOKS
+
+# Most tickets are received within this time, and then cost the daemon nothing.
+_REVIEW_DELAY = 0.25
+_NO_PIDFD_POLL = 1.0
+# Each costs a descriptor, and the daemon may have few.
+_MOST_PIDFDS = 8
+
+
+class Reaper:
+    def __init__(self, loop: Loop, segments: Segments, lapses: Lapses) -> None:
+        self._loop = loop
+        self._segments = segments
+        self._lapses = lapses
+        self._doubtful: set[str] = set()
+        self._pidfds: list[int] = []
+
+    def sweep(self) -> None:
+        self.review_holds()
+        for segment in list(self._segments.sizes):
+            self.is_live(segment)
+
+    def closed(self, segment: str, attempt: int = 0) -> None:
+        """Somebody closed the segment, and its lock may be just about to go."""
+        if self._judge(segment) is Verdict.HELD and attempt < len(SECOND_LOOKS):
+            self._doubtful.add(segment)
+            look_again = functools.partial(self.closed, segment, attempt + 1)
+            self._loop.call_at(segment, time.monotonic() + SECOND_LOOKS[attempt], look_again)
+        else:
+            self._doubtful.discard(segment)
+
+    def settle(self) -> None:
+        """Take now the second looks that are pending, and wait for the memory."""
+        for segment in list(self._doubtful):
+            self._judge(segment)
+        self._segments.finish_freeing()
+
+    def is_live(self, segment: str) -> bool:
+        return self._judge(segment) is not Verdict.DEAD
+
+    def _judge(self, segment: str) -> Verdict:
+        verdict, expiry, _, parts = self._segments.judge(segment)
+        if verdict is Verdict.HELD:
+            return verdict
+        self._doubtful.discard(segment)
+        self._loop.cancel(segment)
+        if verdict is Verdict.LINKED:
+            self.review_holds_soon()
+        elif expiry < math.inf:
+            self._loop.call_at(segment, expiry, functools.partial(self._judge, segment))
+        for part in parts:
+            self._judge(part)
+        return verdict
+
+    def review_holds_soon(self) -> None:
+        self._loop.call_within("review soon", _REVIEW_DELAY, self.review_holds)
+
+    def review_holds(self) -> None:
+        self._loop.cancel("review due")
+        while self._pidfds:
+            self._loop.remove_reader(self._pidfds[-1])
+            os.close(self._pidfds.pop())
+        released, guardians, due = self._lapses.review()
+        for pid in guardians:
+            pidfd = procfs.open_pidfd(pid) if len(self._pidfds) < _MOST_PIDFDS else None
+            if pidfd is None:
+                due = min(due, time.monotonic() + _NO_PIDFD_POLL)
+            else:
+                self._pidfds.append(pidfd)
+                self._loop.add_reader(pidfd, self.review_holds)
+        if due < math.inf:
+            self._loop.call_at("review due", due, self.review_holds)
+        for segment in released:
+            self._judge(segment)

@@ -1,0 +1,143 @@
+"""The store's segments: making them, judging them by the rules in `refcount`, and removing the dead."""
+
+import math
+import os
+import threading
+import time
+from typing import NamedTuple
+
+from shmarray._os.files import File
+from shmarray._store import holds, refcount, trailer
+from shmarray._store.directory import SEGMENTS, Directory, name_path
+from shmarray._store.refcount import Verdict
+
+# The last close frees a file's pages, which for this many small ones would stall every client.
+_SLOW_TO_FREE = 1 << 29
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    # When the keep of a KEPT segment runs out.
+    expiry: float = math.inf
+    # Of a segment with no holder, if the clock runs.
+    idle_since: float = 0.0
+    # The segments that a DEAD one let go of.
+    parts: tuple[str, ...] = ()
+
+
+_HELD = Judgement(Verdict.HELD)
+
+
+class Segments:
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        self.sizes: dict[str, int] = {}
+        self.nbytes = 0
+        self._freeing: list[threading.Thread] = []
+        for segment in directory.entries(SEGMENTS):
+            self._count(segment, os.stat(f"segments/{segment}", dir_fd=directory.fd).st_size)
+
+    def create(self, size: int) -> tuple[str, File]:
+        """A new segment, already held through the returned file. Its pages are the client's to commit."""
+        segment = os.urandom(16).hex()
+        file = self.directory.open(f"segments/{segment}", "x+")
+        try:
+            refcount.become_holder(self.directory, segment, file.fileno())
+            os.ftruncate(file.fileno(), size)
+        except OSError:
+            self.directory.remove(f"segments/{segment}")
+            raise
+        self._count(segment, size)
+        return segment, file
+
+    def hold(self, segment: str) -> File:
+        """A held file of a segment that was just judged live."""
+        file = self.open_body(segment, "r+")
+        refcount.become_holder(self.directory, segment, file.fileno())
+        return file
+
+    def open_body(self, segment: str, mode: str = "r") -> File:
+        """The file with the segment's data and trailer."""
+        return self.directory.open(f"segments/{segment}", mode)
+
+    def footer(self, segment: str) -> trailer.Footer | None:
+        with self.open_body(segment) as body:
+            return trailer.read_footer(body.fileno(), self.sizes[segment])
+
+    def write_name(self, segment: str, name: str, keep: float) -> None:
+        with self.open_body(segment, "r+") as body:
+            trailer.write_name(body.fileno(), self.sizes[segment], name, keep)
+
+    def judge(self, segment: str, *, start_clock: bool = False) -> Judgement:
+        """Find what keeps the segment, and remove it if nothing does."""
+        if segment not in self.sizes:
+            return Judgement(Verdict.DEAD)
+        try:
+            # Read-only first: closing a writable file is the very event that brings us here.
+            with self.directory.open(f"segments/{segment}") as entry:
+                if refcount.has_holder(entry.fileno()):
+                    return _HELD
+                judgement, clock_due = self._survey(segment, entry, start_clock)
+            if judgement.verdict is not Verdict.DEAD and not clock_due:
+                return judgement
+            entry = self.directory.open(f"segments/{segment}", "r+")
+        except FileNotFoundError:
+            self._uncount(segment)
+            return Judgement(Verdict.DEAD)
+        if not refcount.shut_out_holders(entry.fileno()):
+            entry.close()
+            return _HELD
+        judgement, clock_due = self._survey(segment, entry, start_clock)
+        if judgement.verdict is Verdict.DEAD:
+            return self._remove(segment, entry)
+        with entry:
+            if clock_due:
+                trailer.write_idle_since(entry.fileno(), self.sizes[segment], time.monotonic())
+            return self._survey(segment, entry, start_clock)[0]
+
+    def finish_freeing(self) -> None:
+        """Wait until the memory of every removed segment is back."""
+        while self._freeing:
+            self._freeing.pop().join()
+
+    def _survey(self, segment: str, entry: File, start_clock: bool) -> tuple[Judgement, bool]:
+        footer = trailer.read_footer(entry.fileno(), self.sizes[segment])
+        verdict = refcount.survey(self.directory, segment, entry.fileno(), footer)
+        if footer is None or verdict is Verdict.DEAD:
+            return Judgement(verdict), False
+        keep = refcount.keep_of(self.directory, segment, footer)
+        clock_due = not footer.idle_since and (start_clock or 0 < keep < trailer.FOREVER)
+        return Judgement(verdict, refcount.expiry(footer, keep), footer.idle_since), clock_due
+
+    def _remove(self, segment: str, entry: File) -> Judgement:
+        size = self.sizes[segment]
+        footer = trailer.read_footer(entry.fileno(), size)
+        parts = trailer.read_refers(entry.fileno(), size, footer) if footer else ()
+        if footer and footer.name and self.directory.resolve(footer.name) == segment:
+            self.directory.remove(name_path(footer.name))
+        self.directory.remove(f"segments/{segment}")
+        self._uncount(segment)
+        parts = tuple(part for part in parts if part in self.sizes)
+        for part in parts:
+            self.directory.remove(f"holds/{holds.PartOf(segment).entry(part)}")
+        self._free(entry, size)
+        return Judgement(Verdict.DEAD, parts=parts)
+
+    def _free(self, file: File, size: int) -> None:
+        if size >= _SLOW_TO_FREE:
+            thread = threading.Thread(target=file.close)
+            try:
+                thread.start()
+            except RuntimeError:
+                pass
+            else:
+                self._freeing = [*filter(threading.Thread.is_alive, self._freeing), thread]
+                return
+        file.close()
+
+    def _count(self, segment: str, size: int) -> None:
+        self.sizes[segment] = size
+        self.nbytes += size
+
+    def _uncount(self, segment: str) -> None:
+        self.nbytes -= self.sizes.pop(segment)

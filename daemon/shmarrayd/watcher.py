@@ -1,0 +1,89 @@
+"""Tells the rest of the daemon what happened in the directory: by inotify, or without it by polling."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+
+from shmarray._os import inotify
+from shmarray._store.directory import HOLDS, Directory
+from shmarrayd.loop import Callback, Loop
+
+# The kernel reports a close just before it drops the lock, so "still locked" is looked at again.
+SECOND_LOOKS = (0.004, 0.016, 0.064, 0.256, 1.0)
+
+_POLL = 0.5
+_REARM_DELAY = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class Watcher:
+    def __init__(
+        self,
+        loop: Loop,
+        directory: Directory,
+        *,
+        closed: Mapping[str, Callable[[str], object]],
+        hold_added: Callback,
+        entry_removed: Callback,
+        missed_events: Callback,
+    ) -> None:
+        """`closed` has a callback for each folder whose files' last writable closes matter."""
+        self._loop = loop
+        self._directory = directory
+        self._hold_added = hold_added
+        self._entry_removed = entry_removed
+        self._missed_events = missed_events
+        self._inotify: inotify.Inotify | None = None
+        try:
+            self._inotify = events = inotify.Inotify()
+            loop.add_reader(events.fd, self.catch_up)
+            mask = inotify.CLOSE_WRITE | inotify.EXCL_UNLINK
+            self._closed = {events.watch(directory.short_path(f), mask): call for f, call in closed.items()}
+            mask = inotify.DELETE | inotify.MOVED_FROM | inotify.MOVE_SELF
+            self._root = events.watch(directory.short_path("."), mask)
+        except OSError as error:
+            self._fall_back(error)
+        self._arm_holds()
+
+    @property
+    def polling(self) -> bool:
+        return self._inotify is None
+
+    def catch_up(self) -> None:
+        """Deliver everything that has happened until now."""
+        if self._inotify is None:
+            self._missed_events()
+            return
+        for watch, mask, name in dict.fromkeys(self._inotify.read()):
+            if watch in self._closed:
+                self._closed[watch](os.fsdecode(name))
+            elif watch == self._root:
+                self._entry_removed()
+            elif mask & inotify.CREATE:
+                self._loop.call_within("arm holds", _REARM_DELAY, self._arm_holds)
+            elif mask & inotify.OVERFLOW:
+                log.warning("the inotify queue overflowed; looking at everything")
+                self._arm_holds()
+                self._missed_events()
+
+    def _arm_holds(self) -> None:
+        # One event at a time: a busy queue would otherwise wake the daemon for every ticket.
+        if self._inotify is not None:
+            try:
+                self._inotify.watch(self._directory.short_path(HOLDS), inotify.CREATE | inotify.ONESHOT)
+            except OSError as error:
+                self._fall_back(error)
+            self._hold_added()
+
+    def _fall_back(self, error: OSError) -> None:
+        log.warning("no inotify (%s); polling instead. See fs.inotify.max_user_instances", error.strerror)
+        if self._inotify is not None:
+            self._loop.remove_reader(self._inotify.fd)
+            self._inotify.close()
+            self._inotify = None
+        self._loop.call_within("poll", _POLL, self._poll)
+
+    def _poll(self) -> None:
+        self._loop.call_within("poll", _POLL, self._poll)
+        self._missed_events()
