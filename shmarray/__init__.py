@@ -1,0 +1,69 @@
+"""Shared-memory arrays: attached by name, and freed with the last view whoever is killed."""
+
+import importlib as _importlib
+import sys as _sys
+
+if _sys.platform != "linux":
+    raise ImportError(
+        f"shmarray runs only on Linux, whose file locks keep its reference counts; this is {_sys.platform}. "
+        "Use it in a Linux container or virtual machine, or under WSL 2"
+    )
+
+# Type checkers take this name as true. Importing `typing` would slow the daemon's start and `--help`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from shmarray._arrays.copying import copy_into as copy_into
+    from shmarray._arrays.views import view as view
+    from shmarray._errors import CudaError as CudaError
+    from shmarray._errors import DaemonError as DaemonError
+    from shmarray._errors import Error as Error
+    from shmarray._errors import ExistsError as ExistsError
+    from shmarray._errors import FormatError as FormatError
+    from shmarray._errors import MismatchError as MismatchError
+    from shmarray._errors import NotFoundError as NotFoundError
+    from shmarray._errors import StoreFullError as StoreFullError
+    from shmarray._errors import WaitTimeoutError as WaitTimeoutError
+    from shmarray._objects.constructors import empty as empty
+    from shmarray._objects.constructors import empty_like as empty_like
+    from shmarray._objects.constructors import empty_shared as empty_shared
+    from shmarray._objects.constructors import full as full
+    from shmarray._objects.constructors import zeros as zeros
+    from shmarray._objects.inspection import Info as Info
+    from shmarray._objects.inspection import Stats as Stats
+    from shmarray._objects.inspection import exists as exists
+    from shmarray._objects.inspection import info as info
+    from shmarray._objects.inspection import is_shared as is_shared
+    from shmarray._objects.inspection import names as names
+    from shmarray._objects.inspection import set_keep as set_keep
+    from shmarray._objects.inspection import stats as stats
+    from shmarray._objects.inspection import unlink as unlink
+    from shmarray._objects.inspection import use_count as use_count
+    from shmarray._objects.sharing import attach as attach
+    from shmarray._objects.sharing import share as share
+    from shmarray._objects.transit import Ref as Ref
+    from shmarray._objects.transit import ref as ref
+else:
+    _EXPORTS = {
+        "_arrays.copying": "copy_into",
+        "_arrays.views": "view",
+        "_errors": "CudaError DaemonError Error ExistsError FormatError MismatchError NotFoundError "
+        "StoreFullError WaitTimeoutError",
+        "_objects.constructors": "empty empty_like empty_shared full zeros",
+        "_objects.inspection": "Info Stats exists info is_shared names set_keep stats unlink use_count",
+        "_objects.sharing": "attach share",
+        "_objects.transit": "Ref ref",
+    }
+    _HOMES = {name: module for module, exported in _EXPORTS.items() for name in exported.split()}
+    __all__ = list(_HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shmarray' has no attribute {name!r}")
+        found = globals()[name] = getattr(_importlib.import_module(f"shmarray.{_HOMES[name]}"), name)
+        return found
+
+    def __dir__():
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+
+del TYPE_CHECKING

@@ -1,0 +1,3 @@
+from shmarray._cli import main
+
+main()

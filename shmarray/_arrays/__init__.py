@@ -1,0 +1,1 @@
+"""NumPy arrays over segments: dtypes, layouts, views and copies."""

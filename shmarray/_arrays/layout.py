@@ -1,0 +1,89 @@
+"""Shapes, strides and dimension names, checked."""
+
+import math
+import operator
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from shmarray._arrays import dtypes
+from shmarray._store.descriptor import ArrayEntry
+
+Array = np.ndarray[Any, np.dtype[Any]]
+ShapeLike = SupportsIndex | Sequence[SupportsIndex]
+
+# NumPy 1's limit, so that a process with either NumPy can attach whatever another made.
+MAX_DIMENSIONS = 32
+
+
+def integers(values: ShapeLike, what: str) -> tuple[int, ...]:
+    """One non-negative integer or a sequence of them, as a tuple."""
+    try:
+        try:
+            found: tuple[int, ...] = tuple(map(operator.index, values))  # type: ignore[arg-type]
+        except TypeError:
+            found = (operator.index(values),)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{what} must be an integer or a sequence of integers, not {values!r}") from None
+    if found and min(found) < 0:
+        raise ValueError(f"{what} cannot be negative: {found}")
+    return found
+
+
+def check_shape(shape: tuple[int, ...], itemsize: int) -> None:
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"the shape has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
+    if math.prod(filter(None, shape)) * max(itemsize, 1) > sys.maxsize:
+        raise ValueError(f"the shape {shape} is too large for any address space")
+
+
+def packed_strides(shape: tuple[int, ...], itemsize: int, fortran: bool = False) -> tuple[int, ...]:
+    strides = []
+    for length in shape if fortran else reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length or 1
+    return tuple(strides if fortran else reversed(strides))
+
+
+def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """The bytes that an array spans, as a half-open range from its first element."""
+    low, high = 0, itemsize
+    for length, stride in zip(shape, strides, strict=True):
+        if length == 0:
+            return 0, 0
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+    return low, high
+
+
+def dimension_names(dims: Iterable[str] | None, ndim: int) -> tuple[str, ...] | None:
+    if dims is None:
+        return None
+    found = (dims,) if isinstance(dims, str) else tuple(dims)
+    if not all(isinstance(name, str) for name in found):
+        raise TypeError(f"dims must be strings, not {found!r}")
+    if len(found) != ndim:
+        raise ValueError(f"dims has {len(found)} names, {found!r}, for {ndim} dimensions")
+    return tuple(map(str, found))
+
+
+def packed_entry(
+    shape: tuple[int, ...], dtype: dtypes.DType, fortran: bool, dims: Iterable[str] | None = None
+) -> ArrayEntry:
+    """The table entry of a new contiguous array."""
+    check_shape(shape, dtype.itemsize)
+    strides = packed_strides(shape, dtype.itemsize, fortran)
+    return ArrayEntry(dtypes.encode(dtype), shape, strides, dims=dimension_names(dims, len(shape)))
+
+
+def is_fortran(array: Array) -> bool:
+    return array.flags.fnc
+
+
+def address_of(array: Array) -> int:
+    address: int = array.ctypes.data
+    return address

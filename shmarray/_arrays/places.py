@@ -1,0 +1,76 @@
+"""From a table entry to an array over shared memory, and from an array back to where it lies."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shmarray._arrays import dtypes, layout
+from shmarray._arrays.layout import Array
+from shmarray._client import mapping as mappings
+from shmarray._client.mapping import Mapping
+from shmarray._errors import FormatError
+from shmarray._store.descriptor import ArrayEntry
+
+
+class _Borrowed(np.ndarray):
+    """The base of an array whose stored value and bytes are different segments. It holds both."""
+
+    value: Mapping
+
+
+class Place(NamedTuple):
+    # The stored value that the array belongs to, and the segment that has its bytes. Often the same.
+    value: Mapping
+    memory: Mapping
+    offset: int
+
+    def entry(self, array: Array) -> ArrayEntry:
+        return ArrayEntry(dtypes.encode(array.dtype), array.shape, array.strides, self.offset)
+
+
+def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
+    dtype = dtypes.decode(entry.dtype)
+    try:
+        low, high = layout.extent(entry.shape, entry.strides, dtype.itemsize)
+        if entry.offset + low < 0 or entry.offset + high > memory.descriptor.size or -1 in entry.shape:
+            raise ValueError(f"it lies outside the {memory.descriptor.size} bytes of its segment")
+        owner: Mapping | _Borrowed = memory
+        if value is not memory:
+            owner = _Borrowed(len(memory), np.uint8, memory)
+            owner.value = value
+        array: Array = np.ndarray(entry.shape, dtype, owner, memory.start + entry.offset, entry.strides)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise FormatError(f"a stored array's layout is damaged: {error}") from None
+    if memory.mode == "r":
+        array.flags.writeable = False
+    return array
+
+
+def locate(array: Array) -> Place | None:
+    """Where the array lies, if it is in a segment."""
+    owner = array.base
+    if owner is None:
+        return None
+    value = None
+    while isinstance(owner, np.ndarray):
+        if type(owner) is _Borrowed:
+            value = owner.value
+        owner = owner.base
+    if owner is None or type(owner) is bytes:
+        return None
+    address = layout.address_of(array)
+    # A memoryview, a tensor or a DLPack capsule hides its owner, so the address has to tell.
+    memory = owner if type(owner) is Mapping else mappings.containing(address)
+    if memory is None:
+        return None
+    return Place(memory if value is None else value, memory, address - memory.address if array.size else 0)
+
+
+def locate_unmodified(array: Array) -> Place | None:
+    """As `locate`, but None for a copy-on-write array whose bytes are no longer the store's."""
+    place = locate(array)
+    if place is not None and place.memory.mode == "c":
+        low, high = layout.extent(array.shape, array.strides, array.itemsize)
+        if place.memory.was_modified(place.memory.address + place.offset + low, high - low):
+            return None
+    return place

@@ -1,0 +1,112 @@
+"""The commands that only look: ls, info and stats."""
+
+import dataclasses
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import click
+
+from shmarray._cli import text
+from shmarray._store import sizes
+
+if TYPE_CHECKING:
+    from shmarray._objects.inspection import Info
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _document(value: "Info") -> dict[str, object]:
+    return {
+        **{field.name: getattr(value, field.name) for field in dataclasses.fields(value)},
+        "dtype": None if value.dtype is None else str(value.dtype),
+        "keep": value.keep.total_seconds() if isinstance(value.keep, timedelta) else value.keep,
+        "created": value.created.isoformat(),
+    }
+
+
+def _keep(value: "Info") -> str:
+    if isinstance(value.keep, timedelta):
+        return text.duration(value.keep.total_seconds())
+    return "yes" if value.keep else "no"
+
+
+def _shape(value: "Info") -> str:
+    return "-" if value.shape is None else "x".join(map(str, value.shape)) or "()"
+
+
+def _command_of(pid: int) -> str:
+    import psutil
+
+    try:
+        return " ".join(psutil.Process(pid).cmdline())
+    except psutil.Error:
+        return ""
+
+
+@click.command()
+@click.argument("pattern", default="*")
+@_json_option
+def ls(pattern: str, as_json: bool) -> None:
+    """List the live names that match PATTERN, a glob."""
+    from shmarray._objects.inspection import infos
+
+    values = infos(pattern)
+    if as_json:
+        text.print_json([_document(value) for value in values])
+        return
+    rows = [
+        (
+            value.name or "",
+            _shape(value),
+            "-" if value.dtype is None else str(value.dtype),
+            sizes.show(value.nbytes),
+            _keep(value),
+            text.duration(int(time.time() - value.created.timestamp())),
+            str(len(value.holders)),
+        )
+        for value in values
+    ]
+    text.print_table(("NAME", "SHAPE", "DTYPE", "SIZE", "KEEP", "AGE", "HOLDERS"), rows)
+
+
+@click.command()
+@click.argument("name")
+@_json_option
+def info(name: str, as_json: bool) -> None:
+    """Describe the value under NAME, and who holds it."""
+    from shmarray._objects import inspection
+
+    value = inspection.info(name)
+    if as_json:
+        text.print_json(_document(value))
+        return
+    shown = {
+        **_document(value),
+        "nbytes": f"{value.nbytes} ({sizes.show(value.nbytes)})",
+        "keep": _keep(value),
+        "created": f"{value.created.astimezone():%Y-%m-%d %H:%M:%S %Z}",
+        "holders": len(value.holders),
+    }
+    fields = [(label, str(field)) for label, field in shown.items() if field is not None]
+    text.print_fields([*fields, *(("", f"{pid}  {_command_of(pid)}") for pid in value.holders)])
+
+
+@click.command()
+@_json_option
+def stats(as_json: bool) -> None:
+    """Show how full the store is."""
+    from shmarray._client import catalog, store
+
+    usage = catalog.usage(store.current())
+    if as_json:
+        text.print_json(usage._asdict())
+        return
+    text.print_fields(
+        [
+            ("segments", str(usage.segments)),
+            ("used", sizes.show(usage.nbytes)),
+            ("capacity", sizes.show(usage.capacity)),
+            ("daemon", "not running" if usage.daemon_pid is None else f"pid {usage.daemon_pid}"),
+        ]
+    )

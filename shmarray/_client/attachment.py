@@ -1,0 +1,99 @@
+"""Becoming a holder of an existing segment. A live one needs no word with the daemon."""
+
+import math
+import os
+import time
+
+from shmarray._client.connection import Answer, ask, ensure_daemon
+from shmarray._client.mapping import Mapping, Mode, find, map_segment
+from shmarray._client.store import Store
+from shmarray._errors import DaemonError, NotFoundError, WaitTimeoutError
+from shmarray._os.files import fork_guard
+from shmarray._store import protocol, refcount, trailer
+from shmarray._store.directory import SEGMENTS, Directory
+
+
+def supervised(store: Store) -> Directory | None:
+    """The store's directory, with a daemon if one can be had: somebody must free what we drop."""
+    if not store.daemon_runs() and store.directory is not None and store.directory.entries(SEGMENTS):
+        try:
+            ensure_daemon(store)
+        except DaemonError:
+            pass
+    return store.directory
+
+
+def resolve(store: Store, directory: Directory | None, name: str) -> str | None:
+    """The id under `name`, live or not."""
+    segment = None if directory is None else directory.resolve(name)
+    if segment is None and store.was_deleted():
+        store.reopen()
+        return resolve(store, store.directory, name)
+    return segment
+
+
+def not_found(store: Store, name: str) -> NotFoundError:
+    return NotFoundError(
+        f"nothing is named {name!r} in the store {store.label}. A name goes with its last view: "
+        "hold on to what created it, give it a `keep`, or attach with a `timeout` to wait for it"
+    )
+
+
+def by_name(store: Store, name: str, mode: Mode, timeout: float) -> Mapping:
+    segment = resolve(store, supervised(store), name)
+    if segment is not None and (mapping := _without_daemon(store, segment, mode)) is not None:
+        return mapping
+    if segment is None and not timeout:
+        raise not_found(store, name)
+    until = time.monotonic() + timeout if timeout else math.inf
+    try:
+        answer = ask(store, protocol.Find(name, wait=timeout > 0), until=until)
+    except NotFoundError:
+        raise not_found(store, name) from None
+    if isinstance(answer[0], protocol.Queued):
+        raise WaitTimeoutError(f"nothing was named {name!r} in the store {store.label} within {timeout:g} s")
+    return adopt(store, answer, mode)
+
+
+def by_id(store: Store, segment: str, mode: Mode) -> Mapping:
+    mapping = find(segment, mode)
+    if mapping is not None:
+        return mapping
+    if supervised(store) is None:
+        raise NotFoundError(f"the value {segment} is gone")
+    mapping = _without_daemon(store, segment, mode)
+    return adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
+
+
+def adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
+    """Map the segment that the daemon has handed over."""
+    reply, files = answer
+    assert isinstance(reply, protocol.Held)
+    with fork_guard, files[0] as file:
+        mapping = find(reply.id, mode)
+        if mapping is None:
+            mapping = _map_held(store, reply.id, mode, file.fileno(), os.fstat(file.fileno()).st_size)
+        return mapping
+
+
+def _without_daemon(store: Store, segment: str, mode: Mode) -> Mapping | None:
+    with fork_guard:
+        mapping, directory = find(segment, mode), store.directory
+        if mapping is not None or directory is None:
+            return mapping
+        try:
+            file = directory.open(f"segments/{segment}", "r+")
+        except FileNotFoundError:
+            return None
+        with file:
+            fd = file.fileno()
+            if not refcount.looks_live(directory, segment, fd):
+                return None
+            status = refcount.become_holder(directory, segment, fd)
+            return None if status is None else _map_held(store, segment, mode, fd, status.st_size)
+
+
+def _map_held(store: Store, segment: str, mode: Mode, fd: int, file_size: int) -> Mapping:
+    footer, descriptor = trailer.read(fd, file_size)
+    refcount.stop_idle_clock(fd, file_size, footer)
+    return map_segment(store, segment, descriptor, mode, fd)

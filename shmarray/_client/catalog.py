@@ -1,0 +1,180 @@
+"""Looking at the store without holding anything, and changing names."""
+
+import math
+import os
+from typing import NamedTuple
+
+from shmarray._client.attachment import not_found, resolve
+from shmarray._client.connection import NoDaemon, ask, ensure_daemon
+from shmarray._client.mapping import Mapping
+from shmarray._client.store import Store
+from shmarray._errors import NotFoundError
+from shmarray._os import procfs
+from shmarray._os.files import File, close_in_children, fork_guard
+from shmarray._store import names, protocol, refcount, settings, trailer
+from shmarray._store.descriptor import Descriptor
+from shmarray._store.directory import SEGMENTS, Directory
+
+
+class Record(NamedTuple):
+    id: str
+    # The name that points at it now.
+    name: str | None
+    keep: float
+    descriptor: Descriptor
+    held: bool
+
+
+class Usage(NamedTuple):
+    segments: int
+    nbytes: int
+    capacity: int
+    daemon_pid: int | None
+
+
+def tidied(store: Store) -> Directory | None:
+    """The store's directory. Starts a daemon only if there is none and something may be dead."""
+    if store.was_deleted():
+        store.reopen()
+    if store.daemon_runs() or (directory := store.directory) is None:
+        return store.directory
+    if not all(_needs_no_daemon(directory, segment) for segment in directory.entries(SEGMENTS)):
+        ensure_daemon(store)
+    return store.directory
+
+
+def _open(directory: Directory, segment: str) -> File | None:
+    with fork_guard:
+        try:
+            file = directory.open(f"segments/{segment}")
+        except FileNotFoundError:
+            return None
+        close_in_children(file)
+    return file
+
+
+def _needs_no_daemon(directory: Directory, segment: str) -> bool:
+    file = _open(directory, segment)
+    if file is None:
+        return True
+    with file:
+        if refcount.has_holder(file.fileno()):
+            return True
+        footer = trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)
+        return refcount.keep_of(directory, segment, footer) == trailer.FOREVER
+
+
+def _open_live(store: Store, directory: Directory, segment: str) -> tuple[File, bool] | None:
+    """The file that ends in a live segment's trailer, and whether the segment has a holder."""
+    file = _open(directory, segment)
+    if file is None:
+        return None
+    held = refcount.has_holder(file.fileno())
+    if held or refcount.looks_live(directory, segment, file.fileno()):
+        return file, held
+    file.close()
+    try:
+        return ask(store, protocol.Inspect(segment))[1][0], held
+    except NotFoundError:
+        return None
+
+
+def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[str, File, bool] | None:
+    tried = None
+    while (segment := resolve(store, directory, name)) not in (None, tried):
+        directory = store.directory
+        if directory is not None and segment and (opened := _open_live(store, directory, segment)):
+            return segment, *opened
+        # It died, but perhaps because another value took its name.
+        tried = segment
+    return None
+
+
+def _record(directory: Directory, segment: str, file: File, held: bool) -> Record:
+    with file:
+        footer, descriptor = trailer.read(file.fileno(), os.fstat(file.fileno()).st_size)
+    name = footer.name if footer.name and directory.resolve(footer.name) == segment else None
+    return Record(segment, name, footer.keep if name else 0.0, descriptor, held)
+
+
+def live_id(store: Store, name: str) -> str | None:
+    names.encode(name)
+    found = _open_named(store, tidied(store), name)
+    return None if found is None else found[0]
+
+
+def live_names(store: Store, candidates: list[str]) -> list[str]:
+    return [name for name in candidates if _open_named(store, store.directory, name)]
+
+
+def all_names(store: Store) -> list[str]:
+    """Sorted, and not all of them live."""
+    directory = tidied(store)
+    return [] if directory is None else sorted(directory.names())
+
+
+def find_record(store: Store, name: str) -> Record | None:
+    """The caller has called `tidied`."""
+    found = _open_named(store, store.directory, name)
+    if found is None or store.directory is None:
+        return None
+    return _record(store.directory, *found)._replace(name=name)
+
+
+def record_of_name(store: Store, name: str) -> Record:
+    names.encode(name)
+    tidied(store)
+    record = find_record(store, name)
+    if record is None:
+        raise not_found(store, name)
+    return record
+
+
+def record_of(mapping: Mapping) -> Record:
+    directory = tidied(mapping.store)
+    if directory is not None and (opened := _open_live(mapping.store, directory, mapping.id)):
+        return _record(directory, mapping.id, *opened)
+    return Record(mapping.id, None, 0.0, mapping.descriptor, True)
+
+
+def holders(records: list[Record]) -> list[tuple[int, ...]]:
+    """From /proc/*/maps: /proc/locks would show a parent and its forked children as one."""
+    held = [record.id for record in records if record.held]
+    pids = procfs.mappers(SEGMENTS, held) if held else {}
+    return [tuple(pids.get(record.id, ())) for record in records]
+
+
+def unlink(store: Store, name: str) -> None:
+    segment = live_id(store, name)
+    if segment is None:
+        raise NotFoundError(f"nothing is named {name!r} in the store {store.label}")
+    ask(store, protocol.Unlink(name, segment))
+
+
+def set_keep(store: Store, name: str, keep: float) -> None:
+    if live_id(store, name) is None:
+        raise not_found(store, name)
+    ask(store, protocol.SetKeep(name, None if keep == math.inf else keep))
+
+
+def usage(store: Store) -> Usage:
+    directory = tidied(store)
+    try:
+        report = ask(store, protocol.Status(), start=False)[0]
+    except NoDaemon:
+        opened = (_open(directory, segment) for segment in directory.entries(SEGMENTS)) if directory else ()
+        sizes = [os.fstat(file.fileno()).st_size for file in opened if file is not None]
+        capacity = settings.fixed_capacity() or settings.default_capacity(sum(sizes))
+        return Usage(len(sizes), sum(sizes), capacity, None)
+    assert isinstance(report, protocol.Report)
+    return Usage(report.segments, report.nbytes, report.capacity, report.pid)
+
+
+def was_named(mapping: Mapping) -> bool:
+    """Whether the segment has, or has had, a name."""
+    directory = tidied(mapping.store)
+    if directory is None or (opened := _open_live(mapping.store, directory, mapping.id)) is None:
+        return False
+    with opened[0] as file:
+        footer = trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)
+    return footer is not None and footer.name is not None

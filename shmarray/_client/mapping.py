@@ -1,0 +1,117 @@
+"""A segment mapped into this process, and the tables that find it again.
+
+Dropping a `Mapping` is `munmap` in C and nothing else. No Python runs, so Ctrl-C, the garbage collector
+and interpreter exit cannot get in the way. The tables hold weak references without callbacks, and are
+cleaned as they grow.
+"""
+
+import bisect
+import errno
+import mmap
+import weakref
+from typing import Literal, NoReturn
+
+from shmarray._client.store import Store
+from shmarray._errors import StoreFullError
+from shmarray._os import memory, procfs
+from shmarray._os.files import fork_guard
+from shmarray._store import sizes
+from shmarray._store.descriptor import Descriptor
+
+Mode = Literal["r+", "r", "c"]
+
+
+class Mapping(mmap.mmap):
+    """An anonymous reservation, with a segment's data mapped over it from offset `start`."""
+
+    __slots__ = ("address", "anchors", "descriptor", "id", "mode", "start", "store")
+
+    store: Store
+    id: str
+    descriptor: Descriptor
+    mode: Mode
+    start: int
+    address: int
+    # By name, the values that were published over this memory here. They live as long as it does.
+    anchors: "dict[str, Mapping] | None"
+
+    def close(self) -> NoReturn:
+        raise BufferError("shared memory cannot be closed under its arrays; drop them instead")
+
+    def was_modified(self, address: int, size: int) -> bool:
+        """Whether this process sees other bytes there than the store has."""
+        return self.mode == "c" and size > 0 and procfs.has_private_pages(address, size)
+
+
+_by_id: dict[tuple[str, Mode], weakref.ref[Mapping]] = {}
+_addresses: list[int] = []
+_by_address: dict[int, weakref.ref[Mapping]] = {}
+_clean_at = 64
+
+
+def find(segment: str, mode: Mode) -> Mapping | None:
+    """The mapping that this process already has. Copy-on-write ones are never handed out twice."""
+    reference = _by_id.get((segment, mode))
+    return None if reference is None else reference()
+
+
+def containing(address: int) -> Mapping | None:
+    with fork_guard:
+        index = bisect.bisect_right(_addresses, address)
+        mapping = _by_address[_addresses[index - 1]]() if index else None
+    if mapping is not None and address < mapping.address + max(mapping.descriptor.size, 1):
+        return mapping
+    return None
+
+
+def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int) -> Mapping:
+    """Map a held file. The mapping then carries the hold, and the descriptor may be closed."""
+    length = memory.round_up(descriptor.size or 1, memory.PAGE)
+    # Huge pages are used only where the address is aligned, in every process.
+    alignment = memory.HUGE_PAGE if length >= memory.HUGE_PAGE else memory.PAGE
+    try:
+        mapping = Mapping(-1, length + alignment - memory.PAGE, memory.RESERVATION)
+        reserved = memory.address_of(mapping)
+        mapping.start = -reserved % alignment
+        mapping.address = reserved + mapping.start
+        # "r" is private too, so that a library that ignores the read-only flag harms nobody.
+        memory.map_over(mapping.address, length, fd, memory.SHARED if mode == "r+" else memory.COPY_ON_WRITE)
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise _cannot_map(length) from None
+        raise
+    mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
+    mapping.mode, mapping.anchors = mode, None
+    _register(mapping, length)
+    return mapping
+
+
+def _register(mapping: Mapping, length: int) -> None:
+    reference, address = weakref.ref(mapping), mapping.address
+    with fork_guard:
+        if len(_by_address) + len(_by_id) > _clean_at:
+            _clean()
+        _by_address[address] = reference
+        # Whatever began inside this range has been unmapped.
+        first = bisect.bisect_left(_addresses, address)
+        _addresses[first : bisect.bisect_left(_addresses, address + length, first)] = (address,)
+        if mapping.mode != "c":
+            _by_id[mapping.id, mapping.mode] = reference
+
+
+def _clean() -> None:
+    global _addresses, _by_address, _by_id, _clean_at
+    _addresses = [address for address in _addresses if _by_address[address]() is not None]
+    _by_address = {address: _by_address[address] for address in _addresses}
+    _by_id = {key: reference for key, reference in _by_id.items() if reference() is not None}
+    _clean_at = 2 * (len(_by_address) + len(_by_id)) + 64
+
+
+def _cannot_map(length: int) -> StoreFullError:
+    count, limit = procfs.mapping_count(), procfs.mapping_limit()
+    if count + 8 >= limit:
+        return StoreFullError(
+            f"this process has {count} mappings and vm.max_map_count allows {limit}. Drop arrays, "
+            "share many small ones as one object, or raise it with sysctl"
+        )
+    return StoreFullError(f"no address space for {sizes.show(length)}; see `ulimit -v` and vm.overcommit_memory")

@@ -1,0 +1,87 @@
+"""Which store a call means, and this process's handles on it."""
+
+import os
+
+from shmarray._os import locks, procfs
+from shmarray._os.files import File, close_in_children, fork_guard
+from shmarray._os.sockets import Socket
+from shmarray._store import holds, settings
+from shmarray._store.directory import DAEMON_LOCK, Directory
+
+
+class Store:
+    """Three descriptors at most, however many arrays there are."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.label = repr(os.path.basename(path).split("-", 2)[-1])
+        # As of the last `daemon_runs`. None if the store does not exist.
+        self.directory: Directory | None = None
+        self.idle_connections: list[Socket] = []
+        self._daemon_lock: File | None = None
+
+    def daemon_runs(self) -> bool:
+        """Also renews `directory`, which only a living daemon vouches for."""
+        return self._lock_is_taken() or self.reopen()
+
+    def reopen(self) -> bool:
+        """Open the directory that has the store's path now, and say whether its daemon runs."""
+        directory = lock = None
+        with fork_guard:
+            try:
+                directory = Directory(self.path)
+                lock = directory.open(DAEMON_LOCK)
+            except FileNotFoundError:
+                pass
+            else:
+                close_in_children(lock)
+                presence = holds.presence_byte(procfs.pid_namespace(), os.getpid())
+                locks.try_lock(lock.fileno(), locks.SHARED, presence)
+            self.directory, self._daemon_lock = directory, lock
+            return self._lock_is_taken()
+
+    def was_deleted(self) -> bool:
+        """Whether `directory` is stale although its daemon has not left yet."""
+        lock = self._daemon_lock
+        return lock is not None and not lock.closed and not os.fstat(lock.fileno()).st_nlink
+
+    def close(self) -> None:
+        self.directory = self._daemon_lock = None
+        self.idle_connections.clear()
+
+    def _lock_is_taken(self) -> bool:
+        lock = self._daemon_lock
+        return lock is not None and not lock.closed and locks.probe(lock.fileno()) != locks.NONE
+
+
+_by_path: dict[str, Store] = {}
+_by_settings: dict[tuple[str | None, str | None, int], Store] = {}
+
+
+def at(path: str) -> Store:
+    store = _by_path.get(path)
+    if store is None:
+        # A process that goes through many stores keeps no descriptors of those that are gone.
+        for other in list(_by_path.values()):
+            if other.was_deleted():
+                other.close()
+        store = _by_path.setdefault(path, Store(path))
+    return store
+
+
+def current() -> Store:
+    """The store that the environment selects now."""
+    key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
+    store = _by_settings.get(key)
+    if store is None:
+        store = _by_settings[key] = at(settings.store_path(key[0], key[1]))
+    return store
+
+
+def _close_all() -> None:
+    # A child may go on to close every descriptor, so it must not trust the numbers it inherited.
+    for store in _by_path.values():
+        store.close()
+
+
+os.register_at_fork(after_in_child=_close_all)
