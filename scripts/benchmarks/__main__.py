@@ -1,0 +1,17 @@
+import argparse
+import importlib
+
+from benchmarks import harness
+
+SUITES = ("core",)
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/benchmark")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
+    chosen = parser.parse_args().suites or SUITES
+    if unknown := set(chosen) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    print(harness.machine())
+    for suite in chosen:
+        with harness.private_store():
+            importlib.import_module(f"benchmarks.{suite}").run()

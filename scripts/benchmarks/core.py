@@ -1,0 +1,111 @@
+"""Sharing, attaching and starting, beside multiprocessing.shared_memory."""
+
+import resource
+import subprocess
+import sys
+import time
+from multiprocessing.shared_memory import SharedMemory
+
+import numpy as np
+import psutil
+
+import shmarray as sa
+from benchmarks.harness import GIB, MIB, no_huge_pages, race, report, stop_daemon, timed
+
+
+def stdlib_share(source):
+    segment = SharedMemory(create=True, size=source.nbytes)
+    np.ndarray(source.shape, source.dtype, segment.buf)[:] = source
+    return segment
+
+
+def stdlib_free(segment):
+    segment.close()
+    segment.unlink()
+
+
+def share_and_drop():
+    source = np.ones(256 * MIB, np.uint8)
+    warm = source.copy()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def ours():
+        sa.share(source)
+        # Waits until the daemon has dealt with the drop, so that its work is counted too.
+        sa.stats()
+
+    def ours_on_small_pages():
+        with no_huge_pages():
+            ours()
+
+    ours()
+    growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) * 1024 / source.nbytes
+    contenders = {
+        "shmarray": timed(ours),
+        "shmarray, no huge pages": timed(ours_on_small_pages),
+        "multiprocessing.shared_memory": timed(lambda: stdlib_free(stdlib_share(source))),
+        "one thread's copy into warm memory": timed(lambda: np.copyto(warm, source)),
+    }
+    report("share 256 MiB and drop", race(contenders, rounds=21))
+    print(f"  peak memory grew by {growth:.2f} times the data")
+
+
+def attach():
+    source = np.ones(GIB, np.uint8)
+    sizes = {"4 KiB": 4096, "1 MiB": MIB, "1 GiB": GIB}
+    for label, size in sizes.items():
+        # Kept but not held, so that each attach makes a new mapping.
+        sa.share(source[:size], name=label, keep=True)
+    theirs = stdlib_share(source)
+
+    def stdlib_attach(touch):
+        segment = SharedMemory(theirs.name)
+        if touch:
+            np.frombuffer(segment.buf, np.uint8)[::4096].sum()
+        segment.close()
+
+    contenders = {
+        "shmarray": timed(lambda: sa.attach("1 GiB")[::4096].sum()),
+        "multiprocessing.shared_memory": timed(lambda: stdlib_attach(True)),
+        "touching private memory, already mapped": timed(lambda: source[::4096].sum()),
+    }
+    report("attach 1 GiB, touch each page and drop", race(contenders))
+    contenders = {f"shmarray, {label}": timed(lambda label=label: sa.attach(label), 500) for label in sizes}
+    contenders["multiprocessing.shared_memory, 1 GiB"] = timed(lambda: stdlib_attach(False), 500)
+    report("attach and drop", race(contenders))
+    stdlib_free(theirs)
+    for label in sizes:
+        sa.unlink(label)
+
+
+def start():
+    def interpreter(code):
+        def measure():
+            stop_daemon()
+            return timed(lambda: subprocess.run([sys.executable, "-c", code], check=True))()
+
+        return measure
+
+    contenders = {
+        "import numpy": interpreter("import numpy"),
+        "first array, daemon start included": interpreter("import shmarray; shmarray.zeros(1)"),
+    }
+    report("from a fresh interpreter", race(contenders))
+
+
+def idle_daemon(seconds=10):
+    held = sa.zeros(1)
+    daemon = psutil.Process(sa.stats().daemon_pid)
+    time.sleep(2)
+    before = sum(daemon.num_ctx_switches())
+    time.sleep(seconds)
+    wakeups = sum(daemon.num_ctx_switches()) - before
+    print(f"\nthe idle daemon: {daemon.memory_info().rss / MIB:.1f} MiB resident, {wakeups} wake-ups in {seconds} s")
+    del held
+
+
+def run():
+    share_and_drop()
+    attach()
+    start()
+    idle_daemon()
