@@ -83,6 +83,8 @@ def _shed_inheritance() -> None:
     os.chdir("/")
     os.umask(0o077)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # Sent if somebody opens a segment in the instant that the pool has a lease on it.
+    signal.signal(signal.SIGIO, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for name in _LIMITS:
         limit = getattr(resource, f"RLIMIT_{name}")

@@ -42,10 +42,9 @@ class Reaper:
             self._doubtful.discard(segment)
 
     def settle(self) -> None:
-        """Take now the second looks that are pending, and wait for the memory."""
+        """Take now the second looks that are pending."""
         for segment in list(self._doubtful):
             self._judge(segment)
-        self._segments.finish_freeing()
 
     def is_live(self, segment: str) -> bool:
         return self._judge(segment) is not Verdict.DEAD

@@ -12,6 +12,7 @@ from shmarrayd.catalog import Catalog
 from shmarrayd.claim import Claim
 from shmarrayd.lapses import Lapses
 from shmarrayd.loop import Loop
+from shmarrayd.pool import Pool
 from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
 from shmarrayd.server import Answer, Server, Wait
@@ -30,7 +31,8 @@ class Registry:
         self._idle_seconds = idle_seconds
         self._leaving: str | None = None
         self._waiters = Waiters()
-        self._segments = Segments(claim.directory)
+        self._pool = Pool(loop, claim.directory)
+        self._segments = Segments(claim.directory, self._pool)
         self._reaper = Reaper(loop, self._segments, Lapses(self._segments, claim.lock.fileno()))
         self._catalog = Catalog(self._segments, self._reaper)
         self._watcher = Watcher(
@@ -43,7 +45,7 @@ class Registry:
         )
         self._reaper.sweep()
         self._catalog.drop_dangling()
-        self._allocator = Allocator(self._segments, self._settle)
+        self._allocator = Allocator(self._segments, self._pool, self._settle)
         self._server = Server(loop, claim.directory, self._waiters, self._serve)
 
     def run(self) -> None:
@@ -63,6 +65,7 @@ class Registry:
         log.info("leaving: %s", self._leaving)
         if self._claim.is_intact():
             self._settle()
+            self._pool.give_up()
             self._claim.clear_away()
 
     def leave(self, reason: str) -> None:
@@ -102,8 +105,8 @@ class Registry:
             case protocol.Create():
                 if request.name is not None:
                     self._catalog.require_free(request.name)
-                segment, file = self._allocator.allocate(request.size)
-                return Answer(protocol.Held(segment), (file,))
+                segment, file, warm = self._allocator.allocate(request.size, request.reusable)
+                return Answer(protocol.Held(segment, warm), (file,))
             case protocol.Publish():
                 if not self._catalog.publish(request.id, request.name, _seconds(request.keep)):
                     return Answer(protocol.Declined())
@@ -126,6 +129,7 @@ class Registry:
                 return _DONE
             case protocol.Status():
                 self._settle()
+                self._pool.finish_freeing()
                 count, nbytes = len(self._segments.sizes), self._segments.nbytes
                 return Answer(protocol.Report(os.getpid(), count, nbytes, self._allocator.capacity))
             case protocol.Stop():

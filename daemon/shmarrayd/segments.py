@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import time
 from typing import NamedTuple
 
@@ -10,9 +9,7 @@ from shmarray._os.files import File
 from shmarray._store import holds, refcount, trailer
 from shmarray._store.directory import SEGMENTS, Directory, name_path
 from shmarray._store.refcount import Verdict
-
-# The last close frees a file's pages, which for this many small ones would stall every client.
-_SLOW_TO_FREE = 1 << 29
+from shmarrayd.pool import Pool
 
 
 class Judgement(NamedTuple):
@@ -29,26 +26,30 @@ _HELD = Judgement(Verdict.HELD)
 
 
 class Segments:
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, pool: Pool) -> None:
         self.directory = directory
         self.sizes: dict[str, int] = {}
         self.nbytes = 0
-        self._freeing: list[threading.Thread] = []
+        self._pool = pool
         for segment in directory.entries(SEGMENTS):
             self._count(segment, os.stat(f"segments/{segment}", dir_fd=directory.fd).st_size)
 
-    def create(self, size: int) -> tuple[str, File]:
-        """A new segment, already held through the returned file. Its pages are the client's to commit."""
+    def create(self, size: int, reusable: int) -> tuple[str, File, int]:
+        """A new segment, already held through the returned file. Past its warm bytes, the client commits it."""
         segment = os.urandom(16).hex()
-        file = self.directory.open(f"segments/{segment}", "x+")
+        warm = self._pool.take(segment, reusable)
+        file = self.directory.open(f"segments/{segment}", "r+" if warm else "x+")
         try:
             refcount.become_holder(self.directory, segment, file.fileno())
+            if warm:
+                # Cuts off the old trailer.
+                os.ftruncate(file.fileno(), warm)
             os.ftruncate(file.fileno(), size)
         except OSError:
             self.directory.remove(f"segments/{segment}")
             raise
         self._count(segment, size)
-        return segment, file
+        return segment, file, warm
 
     def hold(self, segment: str) -> File:
         """A held file of a segment that was just judged live."""
@@ -95,11 +96,6 @@ class Segments:
                 trailer.write_idle_since(entry.fileno(), self.sizes[segment], time.monotonic())
             return self._survey(segment, entry, start_clock)[0]
 
-    def finish_freeing(self) -> None:
-        """Wait until the memory of every removed segment is back."""
-        while self._freeing:
-            self._freeing.pop().join()
-
     def _survey(self, segment: str, entry: File, start_clock: bool) -> tuple[Judgement, bool]:
         footer = trailer.read_footer(entry.fileno(), self.sizes[segment])
         verdict = refcount.survey(self.directory, segment, entry.fileno(), footer)
@@ -115,25 +111,13 @@ class Segments:
         parts = trailer.read_refers(entry.fileno(), size, footer) if footer else ()
         if footer and footer.name and self.directory.resolve(footer.name) == segment:
             self.directory.remove(name_path(footer.name))
-        self.directory.remove(f"segments/{segment}")
+        # The footer is written last, so with it the data is known to be committed.
+        self._pool.retire(segment, entry, trailer.data_size(size, footer) if footer else 0)
         self._uncount(segment)
         parts = tuple(part for part in parts if part in self.sizes)
         for part in parts:
             self.directory.remove(f"holds/{holds.PartOf(segment).entry(part)}")
-        self._free(entry, size)
         return Judgement(Verdict.DEAD, parts=parts)
-
-    def _free(self, file: File, size: int) -> None:
-        if size >= _SLOW_TO_FREE:
-            thread = threading.Thread(target=file.close)
-            try:
-                thread.start()
-            except RuntimeError:
-                pass
-            else:
-                self._freeing = [*filter(threading.Thread.is_alive, self._freeing), thread]
-                return
-        file.close()
 
     def _count(self, segment: str, size: int) -> None:
         self.sizes[segment] = size

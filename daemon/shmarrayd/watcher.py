@@ -13,6 +13,8 @@ SECOND_LOOKS = (0.004, 0.016, 0.064, 0.256, 1.0)
 
 _POLL = 0.5
 _REARM_DELAY = 0.25
+# Waking the daemon costs a client more than its attach and drop, so events are taken in batches.
+_BATCH_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +37,10 @@ class Watcher:
         self._entry_removed = entry_removed
         self._missed_events = missed_events
         self._inotify: inotify.Inotify | None = None
+        self._listening = False
         try:
             self._inotify = events = inotify.Inotify()
-            loop.add_reader(events.fd, self.catch_up)
+            self._listen(True)
             mask = inotify.CLOSE_WRITE | inotify.EXCL_UNLINK
             self._closed = {events.watch(directory.short_path(f), mask): call for f, call in closed.items()}
             mask = inotify.DELETE | inotify.MOVED_FROM | inotify.MOVE_SELF
@@ -67,6 +70,19 @@ class Watcher:
                 self._arm_holds()
                 self._missed_events()
 
+    def _wake(self) -> None:
+        self._listen(False)
+        self._loop.call_within("listen", _BATCH_SECONDS, lambda: self._listen(True))
+        self.catch_up()
+
+    def _listen(self, enabled: bool) -> None:
+        if self._inotify is not None and enabled != self._listening:
+            self._listening = enabled
+            if enabled:
+                self._loop.add_reader(self._inotify.fd, self._wake)
+            else:
+                self._loop.remove_reader(self._inotify.fd)
+
     def _arm_holds(self) -> None:
         # One event at a time: a busy queue would otherwise wake the daemon for every ticket.
         if self._inotify is not None:
@@ -79,7 +95,7 @@ class Watcher:
     def _fall_back(self, error: OSError) -> None:
         log.warning("no inotify (%s); polling instead. See fs.inotify.max_user_instances", error.strerror)
         if self._inotify is not None:
-            self._loop.remove_reader(self._inotify.fd)
+            self._listen(False)
             self._inotify.close()
             self._inotify = None
         self._loop.call_within("poll", _POLL, self._poll)

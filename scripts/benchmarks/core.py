@@ -1,5 +1,6 @@
 """Sharing, attaching and starting, beside multiprocessing.shared_memory."""
 
+import contextlib
 import resource
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import psutil
 
 import shmarray as sa
-from benchmarks.harness import GIB, MIB, no_huge_pages, race, report, stop_daemon, timed
+from benchmarks.harness import GIB, MIB, empty_pool, no_huge_pages, race, report, stop_daemon, timed
 
 
 def stdlib_share(source):
@@ -34,19 +35,30 @@ def share_and_drop():
         # Waits until the daemon has dealt with the drop, so that its work is counted too.
         sa.stats()
 
-    def ours_on_small_pages():
-        with no_huge_pages():
-            ours()
+    def on_fresh_pages(pages):
+        def measure():
+            empty_pool()
+            with pages():
+                seconds = timed(ours)()
+            empty_pool()
+            return seconds
+
+        return measure
+
+    def steadily():
+        ours()
+        return timed(ours)()
 
     ours()
     growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) * 1024 / source.nbytes
     contenders = {
-        "shmarray": timed(ours),
-        "shmarray, no huge pages": timed(ours_on_small_pages),
+        "shmarray, within a second of a drop": steadily,
+        "shmarray, fresh pages": on_fresh_pages(contextlib.nullcontext),
+        "shmarray, fresh pages, none huge": on_fresh_pages(no_huge_pages),
         "multiprocessing.shared_memory": timed(lambda: stdlib_free(stdlib_share(source))),
         "one thread's copy into warm memory": timed(lambda: np.copyto(warm, source)),
     }
-    report("share 256 MiB and drop", race(contenders, rounds=21))
+    report("share 256 MiB and drop", race(contenders, rounds=15))
     print(f"  peak memory grew by {growth:.2f} times the data")
 
 

@@ -12,6 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from shmarray._client import connection, store
+from shmarray._store import protocol
+
 MIB = 1 << 20
 GIB = 1 << 30
 
@@ -27,6 +30,12 @@ def machine():
 
 def stop_daemon():
     subprocess.run([sys.executable, "-m", "shmarray", "daemon", "stop"], check=True, stdout=subprocess.DEVNULL)
+
+
+def empty_pool():
+    """A new daemon has no warm pages to offer."""
+    connection.ask(store.current(), protocol.Stop())
+    connection.ensure_daemon(store.current())
 
 
 @contextlib.contextmanager

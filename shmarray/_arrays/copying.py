@@ -8,9 +8,6 @@ from shmarray._arrays.views import require_array
 from shmarray._client import parallel
 from shmarray._errors import CudaError, MismatchError
 
-# Large enough for the C library to write past the cache, small enough for Ctrl-C to be prompt.
-_BYTES_PER_STEP = 64 << 20
-
 
 def copy_into(dst: Array, src: Array, *, stream: object = None) -> None:
     """Copy `src` into `dst`, on several threads if they are large.
@@ -45,7 +42,7 @@ def copy(dst: Array, src: Array) -> None:
     if threads == 1 or dst.dtype.hasobject:
         np.copyto(dst, src)
         return
-    steps = max(threads, dst.nbytes // _BYTES_PER_STEP)
+    steps = max(threads, dst.nbytes // parallel.BYTES_PER_STEP)
     # The slowest axis that can be cut gives each thread whole runs of memory.
     axis = max(range(dst.ndim), key=lambda i: (dst.shape[i] >= steps, abs(dst.strides[i])), default=None)
     if axis is None:

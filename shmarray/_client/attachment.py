@@ -10,12 +10,12 @@ from shmarray._client.store import Store
 from shmarray._errors import DaemonError, NotFoundError, WaitTimeoutError
 from shmarray._os.files import fork_guard
 from shmarray._store import protocol, refcount, trailer
-from shmarray._store.directory import SEGMENTS, Directory
+from shmarray._store.directory import POOL, SEGMENTS, Directory
 
 
 def supervised(store: Store) -> Directory | None:
     """The store's directory, with a daemon if one can be had: somebody must free what we drop."""
-    if not store.daemon_runs() and store.directory is not None and store.directory.entries(SEGMENTS):
+    if not store.daemon_runs() and store.directory is not None and any(map(store.directory.entries, (SEGMENTS, POOL))):
         try:
             ensure_daemon(store)
         except DaemonError:

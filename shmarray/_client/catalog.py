@@ -13,7 +13,7 @@ from shmarray._os import procfs
 from shmarray._os.files import File, close_in_children, fork_guard
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
-from shmarray._store.directory import SEGMENTS, Directory
+from shmarray._store.directory import POOL, SEGMENTS, Directory
 
 
 class Record(NamedTuple):
@@ -38,7 +38,9 @@ def tidied(store: Store) -> Directory | None:
         store.reopen()
     if store.daemon_runs() or (directory := store.directory) is None:
         return store.directory
-    if not all(_needs_no_daemon(directory, segment) for segment in directory.entries(SEGMENTS)):
+    if directory.entries(POOL) or not all(
+        _needs_no_daemon(directory, segment) for segment in directory.entries(SEGMENTS)
+    ):
         ensure_daemon(store)
     return store.directory
 
@@ -50,7 +52,8 @@ def _open(directory: Directory, segment: str) -> File | None:
         except FileNotFoundError:
             return None
         close_in_children(file)
-    return file
+    # Had it been condemned during the open, the pool might have given the file to another value.
+    return file if os.access(f"segments/{segment}", os.F_OK, dir_fd=directory.fd, effective_ids=True) else None
 
 
 def _needs_no_daemon(directory: Directory, segment: str) -> bool:

@@ -16,18 +16,20 @@ from shmarray._store.descriptor import Descriptor
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
-def create(store: Store, value: Descriptor, pieces: Sequence[pages.Piece], claim: str | None) -> Mapping:
+def create(
+    store: Store, value: Descriptor, pieces: Sequence[pages.Piece], claim: str | None, *, zeroed: bool = False
+) -> Mapping:
     """A new segment, held and committed. Refused at once if the name `claim` is live.
 
     The caller must hold the segments in `value.refers`.
     """
     tail = trailer.build(value)
-    reply, files = ask(store, protocol.Create(value.size + len(tail), claim))
+    reply, files = ask(store, protocol.Create(value.size + len(tail), claim, 0 if zeroed else value.size))
     assert isinstance(reply, protocol.Held)
     with files[0] as file:
         mapping = map_segment(store, reply.id, value, "r+", file.fileno())
         try:
-            pages.commit(file, mapping, pieces)
+            pages.commit(file, mapping, pieces, reply.warm)
             write_all(file.fileno(), tail, value.size)
         except OSError as error:
             del mapping

@@ -6,6 +6,7 @@ bus error later.
 
 import bisect
 import ctypes
+import itertools
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,32 +29,44 @@ class Piece(NamedTuple):
     owner: object
 
 
-def commit(file: File, mapping: Mapping, pieces: Sequence[Piece]) -> None:
-    """Commit all of the data. `pieces` are in order and do not overlap; the rest reads as zero."""
-    size, step = mapping.descriptor.size, memory.HUGE_PAGE
-    if size < step:
+def commit(file: File, mapping: Mapping, pieces: Sequence[Piece], warm: int) -> None:
+    """Commit the data past its first `warm` bytes, and copy in `pieces`, which are in order and apart."""
+    size, huge = mapping.descriptor.size, memory.HUGE_PAGE
+    if size < huge:
         _write_small_pages(file, 0, size, pieces)
         return
+    threads = parallel.thread_count(size)
     ends = [piece.offset + piece.size for piece in pieces]
+    warm -= warm % huge
     failures = 0
 
-    # One huge page at a time: the kernel has just cleared it, so the copy finds it in the cache.
-    def commit_step(start: int) -> None:
+    def is_ready(start: int, stop: int) -> bool:
+        """Whether the range is now committed and mapped."""
         nonlocal failures
-        stop = min(start + step, size)
+        if start < warm:
+            return memory.prefault(mapping.address + start, stop - start)
+        if stop - start < huge or failures >= _MOST_FAILED_COLLAPSES:
+            return False
+        os.pwrite(file.fileno(), b"\0", start)
+        collapsed = memory.collapse(mapping.address + start, huge)
+        failures += not collapsed
+        return collapsed
+
+    def commit_range(bounds: tuple[int, int]) -> None:
+        start, stop = bounds
         first = bisect.bisect_right(ends, start)
         overlapping = pieces[first : bisect.bisect_left(ends, stop, first) + 1]
         here = [_clip(piece, start, stop) for piece in overlapping if piece.offset < stop]
-        if stop - start == step and failures < _MOST_FAILED_COLLAPSES:
-            os.pwrite(file.fileno(), b"\0", start)
-            if memory.collapse(mapping.address + start, step):
-                for piece in here:
-                    ctypes.memmove(mapping.address + piece.offset, piece.address, piece.size)
-                return
-            failures += 1
-        _write_small_pages(file, start, stop, here)
+        if is_ready(start, stop):
+            for piece in here:
+                ctypes.memmove(mapping.address + piece.offset, piece.address, piece.size)
+        else:
+            _write_small_pages(file, start, stop, here)
 
-    parallel.for_each(commit_step, range(0, size, step), parallel.thread_count(size))
+    # Fresh pages go one at a time: the kernel has just cleared each, so the copy finds it in the cache.
+    warm_step = min(parallel.BYTES_PER_STEP, memory.round_up(max(warm // threads, 1), huge))
+    starts = [*range(0, warm, warm_step), *range(warm, size, huge), size]
+    parallel.for_each(commit_range, list(itertools.pairwise(starts)), threads)
 
 
 def _clip(piece: Piece, start: int, stop: int) -> Piece:

@@ -21,7 +21,7 @@ Order = Literal["C", "F"]
 def _new(
     shape: ShapeLike,
     dtype: object,
-    fill: Array | None,
+    fill: Array | Literal["zeros"] | None,
     name: str | None,
     device: object,
     order: str,
@@ -34,15 +34,17 @@ def _new(
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     element, lanes = dtypes.resolve(dtype)
     entry = layout.packed_entry(layout.integers(shape, "shape") + lanes, element, order == "F", dims)
-    if fill is not None:
+    if isinstance(fill, np.ndarray):
         try:
             fill = np.broadcast_to(fill, entry.shape)
         except ValueError:
             raise ValueError(f"a fill_value of shape {fill.shape} cannot fill {entry.shape}") from None
     size = math.prod(entry.shape) * element.itemsize
-    value = creation.create(stores.current(), values.describe_array(entry, size, size), (), name)
+    value = creation.create(
+        stores.current(), values.describe_array(entry, size, size), (), name, zeroed=isinstance(fill, str)
+    )
     array = places.array_at(value, value, entry)
-    if fill is not None:
+    if isinstance(fill, np.ndarray):
         copying.copy(array, fill)
     values.publish(value, naming)
     return array
@@ -76,7 +78,7 @@ def zeros(
     keep: Keep = False,
 ) -> Array:
     """As `empty`, filled with zeros."""
-    return _new(shape, dtype, None, name, device, order, dims, keep)
+    return _new(shape, dtype, "zeros", name, device, order, dims, keep)
 
 
 def full(

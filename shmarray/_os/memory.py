@@ -12,6 +12,7 @@ HUGE_PAGE = PAGE * (PAGE // 8)
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
+_MADV_POPULATE_READ = 22
 _MADV_COLLAPSE = 25
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
@@ -49,6 +50,11 @@ def map_over(address: int, size: int, fd: int, flags: int) -> None:
 def collapse(address: int, size: int) -> bool:
     """Turn an aligned range into huge pages. Each must already have one small page."""
     return not _madvise(address, size, _MADV_COLLAPSE)
+
+
+def prefault(address: int, size: int) -> bool:
+    """Map committed pages in one call instead of a fault each. False before Linux 5.14."""
+    return not _madvise(address, size, _MADV_POPULATE_READ)
 
 
 def write_to_file(fd: int, address: int, size: int, offset: int) -> None:

@@ -27,6 +27,8 @@ class Create(Message):
     size: Annotated[int, msgspec.Meta(gt=0)]
     # Refuse now, before the data is copied, if this name is live.
     name: str | None = None
+    # How many bytes at the start may be left over from a dead segment, rather than zero.
+    reusable: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class Open(Message):
@@ -85,6 +87,8 @@ class Held(Message):
     """Carries the segment's descriptor, already locked."""
 
     id: SegmentId
+    # Of a new segment: how many bytes at the start are committed already, with stale contents.
+    warm: int = 0
 
 
 class Seen(Message):

@@ -15,6 +15,7 @@ FOREVER = math.inf
 
 _MAGIC = b"SHMARRAY"
 _FOOTER = struct.Struct(f"<{names.MAX_BYTES}sdd16xQII8s")
+SMALLEST = _FOOTER.size
 _NAME_AND_KEEP = struct.Struct(f"<{names.MAX_BYTES}sd")
 _SECONDS = struct.Struct("<d")
 _REFERS_TO_OTHERS = 1
@@ -64,8 +65,12 @@ def read_footer(fd: int, file_size: int) -> Footer | None:
     return _parse_footer(os.pread(fd, _FOOTER.size, max(0, file_size - _FOOTER.size)), file_size)
 
 
+def data_size(file_size: int, footer: Footer) -> int:
+    return file_size - _FOOTER.size - footer.descriptor_size
+
+
 def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:
-    return read_all(fd, footer.descriptor_size, file_size - _FOOTER.size - footer.descriptor_size)
+    return read_all(fd, footer.descriptor_size, data_size(file_size, footer))
 
 
 def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
