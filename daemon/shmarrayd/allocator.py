@@ -1,29 +1,29 @@
 """Whether there is room for a new segment."""
 
 import errno
-from collections.abc import Callable
 
 from shmarray._errors import StoreFullError
 from shmarray._os.files import File
 from shmarray._store import settings, sizes, trailer
 from shmarrayd.pool import SMALLEST, Pool
+from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
 
 
 class Allocator:
-    def __init__(self, segments: Segments, pool: Pool, settle: Callable[[], None]) -> None:
+    def __init__(self, segments: Segments, pool: Pool, reaper: Reaper) -> None:
         self._segments = segments
         self._pool = pool
-        self._settle = settle
+        self._reaper = reaper
         self._fixed = settings.fixed_capacity()
         self._measure()
 
     def allocate(self, size: int, reusable: int) -> tuple[str, File, int]:
         if reusable >= SMALLEST:
             # What this client dropped a moment ago may be just what it needs.
-            self._settle()
+            self._reaper.catch_up()
         if self._segments.nbytes + self._pool.nbytes + size > self.capacity:
-            self._settle()
+            self._reaper.settle()
             self._pool.give_up()
             self._measure()
             if self._segments.nbytes + size > self.capacity:

@@ -8,7 +8,7 @@ import time
 from shmarray._os import procfs
 from shmarray._store.refcount import Verdict
 from shmarrayd.lapses import Lapses
-from shmarrayd.loop import Loop
+from shmarrayd.loop import Callback, Loop
 from shmarrayd.segments import Segments
 from shmarrayd.watcher import SECOND_LOOKS
 
@@ -20,7 +20,8 @@ _MOST_PIDFDS = 8
 
 
 class Reaper:
-    def __init__(self, loop: Loop, segments: Segments, lapses: Lapses) -> None:
+    def __init__(self, loop: Loop, segments: Segments, lapses: Lapses, catch_up: Callback) -> None:
+        self.catch_up = catch_up
         self._loop = loop
         self._segments = segments
         self._lapses = lapses
@@ -30,7 +31,7 @@ class Reaper:
     def sweep(self) -> None:
         self.review_holds()
         for segment in list(self._segments.sizes):
-            self.is_live(segment)
+            self._judge(segment)
 
     def closed(self, segment: str, attempt: int = 0) -> None:
         """Somebody closed the segment, and its lock may be just about to go."""
@@ -42,12 +43,18 @@ class Reaper:
             self._doubtful.discard(segment)
 
     def settle(self) -> None:
-        """Take now the second looks that are pending."""
+        """Free now whatever has died."""
+        self.catch_up()
         for segment in list(self._doubtful):
             self._judge(segment)
 
     def is_live(self, segment: str) -> bool:
-        return self._judge(segment) is not Verdict.DEAD
+        verdict = self._judge(segment)
+        if verdict is Verdict.LINKED:
+            # The segment that refers to it may have died unnoticed.
+            self.settle()
+            verdict = self._judge(segment)
+        return verdict is not Verdict.DEAD
 
     def _judge(self, segment: str) -> Verdict:
         verdict, expiry, _, parts = self._segments.judge(segment)

@@ -33,7 +33,7 @@ class Registry:
         self._waiters = Waiters()
         self._pool = Pool(loop, claim.directory)
         self._segments = Segments(claim.directory, self._pool)
-        self._reaper = Reaper(loop, self._segments, Lapses(self._segments, claim.lock.fileno()))
+        self._reaper = Reaper(loop, self._segments, Lapses(self._segments, claim.lock.fileno()), self._catch_up)
         self._catalog = Catalog(self._segments, self._reaper)
         self._watcher = Watcher(
             loop,
@@ -45,7 +45,7 @@ class Registry:
         )
         self._reaper.sweep()
         self._catalog.drop_dangling()
-        self._allocator = Allocator(self._segments, self._pool, self._settle)
+        self._allocator = Allocator(self._segments, self._pool, self._reaper)
         self._server = Server(loop, claim.directory, self._waiters, self._serve)
 
     def run(self) -> None:
@@ -64,7 +64,7 @@ class Registry:
             self._loop.run_once()
         log.info("leaving: %s", self._leaving)
         if self._claim.is_intact():
-            self._settle()
+            self._reaper.settle()
             self._pool.give_up()
             self._claim.clear_away()
 
@@ -86,9 +86,8 @@ class Registry:
         self._check_directory()
         self._reaper.sweep()
 
-    def _settle(self) -> None:
+    def _catch_up(self) -> None:
         self._watcher.catch_up()
-        self._reaper.settle()
 
     def _serve(self, request: protocol.Request) -> Answer | Wait:
         try:
@@ -128,7 +127,7 @@ class Registry:
                 self._catalog.set_keep(request.name, _seconds(request.keep))
                 return _DONE
             case protocol.Status():
-                self._settle()
+                self._reaper.settle()
                 self._pool.finish_freeing()
                 count, nbytes = len(self._segments.sizes), self._segments.nbytes
                 return Answer(protocol.Report(os.getpid(), count, nbytes, self._allocator.capacity))

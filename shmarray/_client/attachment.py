@@ -55,13 +55,13 @@ def by_name(store: Store, name: str, mode: Mode, timeout: float) -> Mapping:
     return adopt(store, answer, mode)
 
 
-def by_id(store: Store, segment: str, mode: Mode) -> Mapping:
+def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapping:
     mapping = find(segment, mode)
     if mapping is not None:
         return mapping
     if supervised(store) is None:
         raise NotFoundError(f"the value {segment} is gone")
-    mapping = _without_daemon(store, segment, mode)
+    mapping = _without_daemon(store, segment, mode, through_hold)
     return adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
 
 
@@ -76,7 +76,7 @@ def adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
         return mapping
 
 
-def _without_daemon(store: Store, segment: str, mode: Mode) -> Mapping | None:
+def _without_daemon(store: Store, segment: str, mode: Mode, through_hold: bool = False) -> Mapping | None:
     with fork_guard:
         mapping, directory = find(segment, mode), store.directory
         if mapping is not None or directory is None:
@@ -87,7 +87,7 @@ def _without_daemon(store: Store, segment: str, mode: Mode) -> Mapping | None:
             return None
         with file:
             fd = file.fileno()
-            if not refcount.looks_live(directory, segment, fd):
+            if not refcount.looks_live(directory, segment, fd, through_hold=through_hold):
                 return None
             status = refcount.become_holder(directory, segment, fd)
             return None if status is None else _map_held(store, segment, mode, fd, status.st_size)

@@ -46,9 +46,7 @@ def create(
 
 def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
     """Link a segment that this process holds."""
-    if store.directory is None:
-        store.reopen()
-    if (directory := store.directory) is not None:
+    if (directory := store.opened()) is not None:
         try:
             return holds.add(directory, segment, hold)
         except FileNotFoundError:

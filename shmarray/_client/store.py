@@ -24,6 +24,12 @@ class Store:
         """Also renews `directory`, which only a living daemon vouches for."""
         return self._lock_is_taken() or self.reopen()
 
+    def opened(self) -> Directory | None:
+        """`directory`, which a forked child has yet to open."""
+        if self.directory is None:
+            self.reopen()
+        return self.directory
+
     def reopen(self) -> bool:
         """Open the directory that has the store's path now, and say whether its daemon runs."""
         directory = lock = None

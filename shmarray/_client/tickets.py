@@ -19,7 +19,7 @@ def issue(mapping: Mapping) -> str:
 
 def redeem(store: Store, ticket: str) -> None:
     """Call it only once the segment is held."""
-    if (directory := store.directory) is not None:
+    if (directory := store.opened()) is not None:
         directory.remove(f"holds/{ticket}")
 
 

@@ -45,9 +45,9 @@ def _array_at(encoded: bytes, ticket: str | None = None) -> Array:
     address = _decode(encoded)
     store = stores.at(os.fsdecode(address.store))
     try:
-        value = memory = attachment.by_id(store, address.value, address.mode)
+        value = memory = attachment.by_id(store, address.value, address.mode, through_hold=ticket is not None)
         if address.memory != address.value:
-            memory = attachment.by_id(store, address.memory, address.mode)
+            memory = attachment.by_id(store, address.memory, address.mode, through_hold=True)
     except NotFoundError:
         raise NotFoundError(
             f"the referenced array has left the store {store.label}. "

@@ -29,5 +29,5 @@ def rebuild(value: Mapping) -> Array:
         raise FormatError(f"this release cannot read a stored {descriptor.type!r}; upgrade shmarray")
     entry, memory = descriptor.arrays[0], value
     if entry.segment is not None:
-        memory = attachment.by_id(value.store, descriptor.refers[entry.segment], value.mode)
+        memory = attachment.by_id(value.store, descriptor.refers[entry.segment], value.mode, through_hold=True)
     return places.array_at(value, memory, entry)

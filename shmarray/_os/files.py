@@ -26,20 +26,26 @@ class File(io.FileIO):
 fork_guard = threading.RLock()
 
 # Keyed by descriptor, which bounds it without weakref callbacks: those would swallow a Ctrl-C.
-_not_for_children: dict[int, weakref.ref[_Closable]] = {}
+_not_for_children: dict[int, tuple[weakref.ref[_Closable], os.stat_result]] = {}
 
 
 def close_in_children(file: _Closable) -> None:
     """Keep `file` from forked children. Call it under the `fork_guard` that covered the open."""
-    _not_for_children[file.fileno()] = weakref.ref(file)
+    _not_for_children[file.fileno()] = weakref.ref(file), os.fstat(file.fileno())
 
 
 def _start_child() -> None:
     fork_guard.release()
-    for reference in _not_for_children.values():
+    for fd, (reference, identity) in _not_for_children.items():
         file = reference()
         if file is not None:
             file.close()
+        try:
+            # Another thread was closing it: the object had let go, and the kernel not yet.
+            if os.path.samestat(os.fstat(fd), identity):
+                os.close(fd)
+        except OSError:
+            pass
     _not_for_children.clear()
 
 

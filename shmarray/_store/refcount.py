@@ -58,13 +58,19 @@ def _is_kept(directory: Directory, segment: str, footer: trailer.Footer | None) 
     return footer is not None and keep > 0 and time.monotonic() < expiry(footer, keep)
 
 
-def looks_live(directory: Directory, segment: str, fd: int) -> bool:
-    """A client's look. True is certain; False is a question for the daemon."""
+def looks_live(directory: Directory, segment: str, fd: int, *, through_hold: bool = False) -> bool:
+    """A client's look. True is certain; False is a question for the daemon.
+
+    Only the daemon knows whether a hold has lapsed, so links count only for a client that came
+    `through_hold`: with a ticket, or from a segment that it holds and that refers to this one.
+    """
     lock = locks.probe(fd)
     if lock != locks.NONE:
         return lock == locks.SHARED
     status = os.fstat(fd)
-    return status.st_nlink > 1 or _is_kept(directory, segment, trailer.read_footer(fd, status.st_size))
+    if through_hold and status.st_nlink > 1:
+        return True
+    return _is_kept(directory, segment, trailer.read_footer(fd, status.st_size))
 
 
 def become_holder(directory: Directory, segment: str, fd: int) -> os.stat_result | None:
