@@ -1,0 +1,110 @@
+import json
+import os
+import pickle
+import pty
+import subprocess
+import sys
+from datetime import timedelta
+
+import numpy as np
+import pytest
+
+import shmarray as sa
+from tests.support import cli, run
+
+
+def refused(*arguments):
+    done = cli(*arguments, check=False)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1), done.stderr
+    return done.stderr
+
+
+def on_terminal(*arguments, columns=80):
+    reader, terminal = pty.openpty()
+    command = [sys.executable, "-m", "shmarray", *map(str, arguments)]
+    environment = {**os.environ, "COLUMNS": str(columns), "TERM": "xterm"}
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment), open(reader, "rb", 0) as screen:
+        os.close(terminal)
+        shown = b""
+        try:
+            while piece := screen.read(4096):
+                shown += piece
+        except OSError:  # The terminal's last writer has gone.
+            pass
+    return shown.decode()
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(6, dtype=">i2").reshape(2, 3, order="F"),
+        np.zeros((0, 3)),
+        np.array(1.5),
+        np.array([(1, "2020-01-01")], [("año", "u1"), ("when", "M8[D]")]),
+    ],
+)
+def test_put_then_get_gives_the_same_file(tmp_path, array):
+    source, target = tmp_path / "in put.npy", tmp_path / "出力"
+    np.save(source, array)
+    cli("put", "a/b", source)
+    np.testing.assert_array_equal(sa.attach("a/b"), array, strict=True)
+    cli("get", "a/b", target)
+    assert target.read_bytes() == source.read_bytes()
+    assert sorted(tmp_path.iterdir()) == [source, target]
+    cli("rm", "a/b")
+
+
+def test_put_refuses_what_is_no_whole_npy_file(tmp_path):
+    np.save(tmp_path / "whole.npy", np.arange(100))
+    np.save(tmp_path / "objects.npy", np.array([None]))
+    (tmp_path / "cut").write_bytes((tmp_path / "whole.npy").read_bytes()[:-1])
+    (tmp_path / "pickled").write_bytes(pickle.dumps([1]))
+    for file, cause in {"cut": "cut short", "pickled": "pickle", "objects.npy": "objects", "absent": "No such"}.items():
+        assert cause in refused("put", "x", tmp_path / file)
+    assert "regular file" in refused("put", "x", tmp_path)
+    assert sa.names() == []
+
+
+def test_a_failed_get_leaves_the_old_file(tmp_path):
+    target = tmp_path / "old.npy"
+    target.write_text("old")
+    held = sa.zeros(1, "bfloat16", name="x")
+    assert str(held.dtype) in refused("get", "x", target)
+    assert "nothing is named 'y'" in refused("get", "y", target)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_ls_and_info_show_what_is_stored():
+    held = sa.zeros((2, 512), "f4", name="train/x", dims=("a", "b"), keep=timedelta(minutes=30))
+    sa.zeros((), name="other", keep=True)
+    header, row = cli("ls", "train/*").stdout.splitlines()[:2]
+    assert header.split()[0] == "NAME"
+    assert {"train/x", "2x512", "float32", "4.0", "KiB", "30m"} <= set(row.split())
+    listed = json.loads(cli("ls", "--json").stdout)
+    assert [(each["name"], each["keep"], each["holders"]) for each in listed] == [
+        ("other", True, []),
+        ("train/x", 1800, [os.getpid()]),
+    ]
+    assert json.loads(cli("info", "train/x", "--json").stdout) == listed[1]
+    assert f"{os.getpid()}  " in cli("info", "train/x").stdout
+    assert json.loads(cli("stats", "--json").stdout) == vars(sa.stats())
+    cli("rm", "other", "train/x")
+    assert sa.info(held).name is None
+
+
+def test_rm_removes_the_rest_when_one_name_is_missing():
+    sa.zeros(1, name="x", keep=True)
+    assert "'missing'" in refused("rm", "missing", "x")
+    assert sa.names() == []
+
+
+def test_users_text_stays_text_on_a_terminal():
+    held = sa.share(np.ones(1), name="[red]:smile:\u202e", version="\x1b[2J")
+    assert "[red]:smile:\\u202e" in on_terminal("ls")
+    assert "\\x1b[2J" in on_terminal("info", sa.info(held).name)
+
+
+def test_help_does_not_import_numpy():
+    imports = run(sys.executable, "-X", "importtime", "-m", "shmarray", "--help", check=False).stderr
+    assert "click" in imports
+    assert "numpy" not in imports

@@ -1,0 +1,183 @@
+"""Real processes, and waiting on conditions."""
+
+import ast
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import shmarray as sa
+from shmarray._client import connection
+from shmarray._client import store as stores
+from shmarray._store import launch, protocol
+
+MIB = 1 << 20
+PROGRAMS = Path(__file__).parent / "programs"
+START_METHODS = ("fork", "spawn", "forkserver")
+PRELUDE = "import os, signal, sys\nfrom datetime import timedelta\nimport numpy as np, shmarray as sa\n"
+
+
+def wait_until(condition, what="the condition", seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.002)
+    return result
+
+
+def store_path():
+    return Path(stores.current().path)
+
+
+def entries(folder):
+    """What the directory itself has, which no call of the library can tidy first."""
+    try:
+        return sorted(os.listdir(store_path() / folder))
+    except FileNotFoundError:
+        return []
+
+
+def wait_until_freed():
+    wait_until(lambda: not any(map(entries, ("segments", "names", "holds"))), "the store to be empty")
+
+
+def has_exited(pid):
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: has_exited(pid), f"pid {pid} to die")
+
+
+def kill_daemon():
+    pid = sa.stats().daemon_pid
+    kill(pid)
+    return pid
+
+
+def stop_daemon(store=None):
+    with contextlib.suppress(connection.NoDaemon):
+        connection.ask(store or stores.current(), protocol.Stop(), start=False)
+
+
+def start_daemon(*options, wrapper=()):
+    # Its stderr closes once it listens.
+    command = [*wrapper, *launch.command(str(store_path()), *options)]
+    assert subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True).stderr == b""
+    return sa.stats().daemon_pid
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def no_huge_pages():
+    """PR_SET_THP_DISABLE: the kernel itself then refuses to collapse, as an old one does."""
+    prctl = ctypes.CDLL(None).prctl
+    assert prctl(41, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+    try:
+        yield
+    finally:
+        prctl(41, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+
+
+def run(*command, check=True, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    if check:
+        assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done
+
+
+def python(code, *, wrapper=(), **options):
+    """What a fresh interpreter prints. It must succeed and say nothing on stderr."""
+    return run(*wrapper, sys.executable, "-X", "dev", "-c", PRELUDE + textwrap.dedent(code), **options).stdout.strip()
+
+
+def program(name, *arguments, wrapper=(), **options):
+    return run(*wrapper, sys.executable, PROGRAMS / name, *arguments, **options).stdout.strip()
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "shmarray", *arguments, **options)
+
+
+def require_command(*command):
+    """Skip where this machine does not allow it, as with namespaces in most containers."""
+    try:
+        done = run(*command, check=False)
+    except FileNotFoundError:
+        pytest.skip(f"{command[0]} is not installed")
+    if done.returncode:
+        pytest.skip(f"`{' '.join(command)}` is not allowed here: {done.stderr.strip()}")
+
+
+class PeerError(Exception):
+    pass
+
+
+class Peer:
+    """An independent interpreter that runs what it is told."""
+
+    def __init__(self, wrapper=(), **environment):
+        self.process = subprocess.Popen(
+            [*wrapper, sys.executable, str(PROGRAMS / "peer.py"), PRELUDE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            bufsize=1,
+            env={**os.environ, **environment},
+        )
+        self.pid = self.process.pid
+
+    def begin(self, code):
+        self.process.stdin.write(f"{textwrap.dedent(code).strip()!r}\n")
+
+    def result(self):
+        line = self.process.stdout.readline()
+        assert line, f"the peer died with status {self.process.wait()}"
+        error, value = ast.literal_eval(line)
+        if error:
+            raise PeerError(error)
+        return value
+
+    def __call__(self, code):
+        """Run statements, or return the value of an expression."""
+        self.begin(code)
+        return self.result()
+
+    def begin_waiting(self, code):
+        """Return once `code` is blocked on a request that the daemon has queued."""
+        self("announce_when_queued()")
+        self.begin(code)
+        assert self.result() == "queued"
+
+    def exit(self):
+        self.process.communicate()
+        assert self.process.returncode == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.close()
