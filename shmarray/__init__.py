@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from shmarray._objects.constructors import empty_shared as empty_shared
     from shmarray._objects.constructors import full as full
     from shmarray._objects.constructors import zeros as zeros
+    from shmarray._objects.finding import attach as attach
+    from shmarray._objects.finding import get_or_create as get_or_create
     from shmarray._objects.inspection import Info as Info
     from shmarray._objects.inspection import Stats as Stats
     from shmarray._objects.inspection import exists as exists
@@ -38,7 +40,7 @@ if TYPE_CHECKING:
     from shmarray._objects.inspection import stats as stats
     from shmarray._objects.inspection import unlink as unlink
     from shmarray._objects.inspection import use_count as use_count
-    from shmarray._objects.sharing import attach as attach
+    from shmarray._objects.locking import lock as lock
     from shmarray._objects.sharing import share as share
     from shmarray._objects.transit import Ref as Ref
     from shmarray._objects.transit import ref as ref
@@ -50,7 +52,9 @@ else:
         "StoreFullError WaitTimeoutError",
         "_objects.constructors": "empty empty_like empty_shared full zeros",
         "_objects.inspection": "Info Stats exists info is_shared names set_keep stats unlink use_count",
-        "_objects.sharing": "attach share",
+        "_objects.finding": "attach get_or_create",
+        "_objects.locking": "lock",
+        "_objects.sharing": "share",
         "_objects.transit": "Ref ref",
     }
     _HOMES = {name: module for module, exported in _EXPORTS.items() for name in exported.split()}

@@ -1,43 +1,138 @@
-"""Whether there is room for a new segment."""
+"""Whether there is room for a new segment, and where: in the pool, in /dev/shm, or in the vault."""
 
 import errno
+import heapq
+import os
+from collections.abc import Callable
 
 from shmarray._errors import StoreFullError
+from shmarray._os import limits, memory, procfs
 from shmarray._os.files import File
-from shmarray._store import settings, sizes, trailer
+from shmarray._store import protocol, settings, sizes, trailer
 from shmarrayd.pool import SMALLEST, Pool
 from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
 
+# Left free in /dev/shm for other programs. Small segments may go further: a memfd costs a descriptor.
+_RESERVE = 8 << 20
+_RESERVE_FROM_SMALL = 1 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
+
 
 class Allocator:
-    def __init__(self, segments: Segments, pool: Pool, reaper: Reaper) -> None:
+    def __init__(self, segments: Segments, pool: Pool, reaper: Reaper, vault_has_room: Callable[[], bool]) -> None:
         self._segments = segments
         self._pool = pool
         self._reaper = reaper
+        self._vault_has_room = vault_has_room
+        self._in_memory = limits.is_tmpfs(segments.directory.fd)
         self._fixed = settings.fixed_capacity()
         self._measure()
 
-    def allocate(self, size: int, reusable: int) -> tuple[str, File, int]:
+    def allocate(self, request: protocol.Create) -> tuple[str, File, int]:
+        """The id, a held file, and how many bytes at its start are warm."""
+        size = memory.round_up(request.size, memory.PAGE)
+        reusable = min(request.reusable, request.size - trailer.SMALLEST)
         if reusable >= SMALLEST:
             # What this client dropped a moment ago may be just what it needs.
             self._reaper.catch_up()
         if self._segments.nbytes + self._pool.nbytes + size > self.capacity:
-            self._reaper.settle()
-            self._pool.give_up()
+            self.make_room()
             self._measure()
-            if self._segments.nbytes + size > self.capacity:
-                raise StoreFullError(
-                    f"no room for {sizes.show(size)}: the store uses {sizes.show(self._segments.nbytes)} "
-                    f"of {sizes.show(self.capacity)}"
-                )
+        allowed = self.capacity
+        if request.room is not None and self._fixed is None:
+            allowed = min(allowed, self._segments.nbytes + request.room)
+        if self._segments.nbytes + size > allowed:
+            raise self._full(request.size, allowed)
+        spare = self._pool.take(reusable, lambda spare: self._suits(request, spare.memory is not None, spare.committed))
+        overflow = self._must_overflow(request) if spare is None else spare.memory is not None
+        warm = 0 if spare is None else min(spare.committed, reusable)
+        warm -= warm % (memory.HUGE_PAGE if warm >= memory.HUGE_PAGE else memory.PAGE)
         try:
-            return self._segments.create(size, min(reusable, size - trailer.SMALLEST))
+            return *self._segments.create(request.size, overflow, spare, warm), warm
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM):
-                raise StoreFullError(f"no room for {sizes.show(size)}: {error.strerror}") from None
+            if error.errno in _NO_ROOM:
+                path = self._segments.directory.path
+                raise StoreFullError(f"cannot make a segment in {path!r}: {error.strerror}; see `df -i`") from None
             raise
 
+    def make_room(self) -> None:
+        self._reaper.settle()
+        self._pool.give_up()
+
+    def _suits(self, request: protocol.Create, spare_is_overflow: bool, committed: int) -> bool:
+        # A name in /dev/shm outlives the daemon, so a warm memfd is no reason to overflow.
+        if spare_is_overflow:
+            return request.overflow or not self._fits(request.size)
+        return not request.overflow and (request.size <= committed or self._fits(request.size - committed))
+
+    def _must_overflow(self, request: protocol.Create) -> bool:
+        if not request.overflow:
+            if self._fits(request.size):
+                return False
+            self._reaper.settle()
+            self._pool.finish_freeing()
+            if self._fits(request.size, freed=self._pool.nbytes_in_directory):
+                self._pool.give_up()
+                return False
+        if not self._vault_has_room():
+            self.make_room()
+        if not self._vault_has_room():
+            raise StoreFullError(
+                f"{self._segments.directory.path!r} has no room, and the daemon has no descriptor left for more "
+                f"than its {len(self._segments.vault)} overflow arrays. Enlarge /dev/shm, raise `ulimit -Hn`, "
+                "or share many arrays as one object"
+            )
+        return True
+
+    def _fits(self, size: int, freed: int = 0) -> bool:
+        if not self._in_memory:
+            return False
+        space = os.fstatvfs(self._segments.directory.fd)
+        reserve = _RESERVE if size >= SMALLEST else _RESERVE_FROM_SMALL
+        # A tmpfs without a limit reports no blocks.
+        return not space.f_blocks or size + reserve <= space.f_bavail * space.f_frsize + freed
+
     def _measure(self) -> None:
-        self.capacity = self._fixed or settings.default_capacity(self._segments.nbytes)
+        self.capacity = self._fixed or settings.default_capacity(self._committed())
         self._pool.limit = self.capacity // 4
+
+    def _committed(self) -> int:
+        """What a client has yet to commit is still counted as available, and must not count twice."""
+        total = self._segments.nbytes
+        for segment, size in self._segments.sizes.items():
+            if size >= memory.HUGE_PAGE:
+                with self._segments.open(segment) as file:
+                    total -= max(0, size - 512 * os.fstat(file.fileno()).st_blocks)
+        return total
+
+    def _full(self, asked: int, allowed: int) -> StoreFullError:
+        used = self._segments.nbytes
+        limit = "SHMARRAY_CAPACITY, read when the daemon started" if self._fixed else "the memory that is available"
+        return StoreFullError(
+            f"no room in the store: {_show(asked)} asked, {_show(used)} used, {_show(allowed)} allowed by {limit}. "
+            + (f"Largest: {self._largest()}. Drop or unlink something" if used else "Share less at a time")
+            + (", or raise the capacity" if self._fixed else ", or give the job more memory")
+        )
+
+    def _largest(self) -> str:
+        segments = self._segments
+        files = {}
+        for segment in heapq.nlargest(3, segments.sizes, key=segments.sizes.__getitem__):
+            with segments.open(segment) as file:
+                files[segment] = procfs.file_identity(file.fileno())
+        holders = procfs.mappers(files.values())
+        described = []
+        for segment, identity in files.items():
+            footer, pids = segments.footer(segment), holders[identity]
+            named = footer and footer.name and segments.directory.resolve(footer.name) == segment
+            why = f"held by pid {', '.join(map(str, pids[:4]))}{', ...' * (len(pids) > 4)}"
+            if not pids:
+                why = "kept" if named and footer and footer.keep else "in transit or held out of sight"
+            label = repr(footer.name) if named and footer else "unnamed"
+            described.append(f"{label}, {sizes.show(segments.sizes[segment])}, {why}")
+        return "; ".join(described)
+
+
+def _show(nbytes: int) -> str:
+    return f"{nbytes} bytes ({sizes.show(nbytes)})"

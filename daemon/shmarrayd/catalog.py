@@ -7,6 +7,9 @@ from shmarray._store.directory import name_path
 from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
 
+# A replacement is made here and renamed over the name, which so is never missing.
+_DRAFT = "names/draft"
+
 
 class Catalog:
     def __init__(self, segments: Segments, reaper: Reaper) -> None:
@@ -32,20 +35,29 @@ class Catalog:
         if self.live(name) is not None:
             raise ExistsError(f"the name {name!r} is in use; attach it, unlink it, or choose another")
 
-    def publish(self, segment: str, name: str, keep: float) -> bool:
+    def publish(self, segment: str, name: str, keep: float, replace: bool) -> bool:
         """False if the segment has had another name: its footer has room for one."""
         if segment not in self._segments.sizes:
             raise NotFoundError(f"cannot name {name!r}: its memory has left the store. Share a copy instead")
-        if self._directory.resolve(name) == segment:
+        old = self._directory.resolve(name)
+        if old == segment:
             return True
-        self.require_free(name)
+        if not replace:
+            self.require_free(name)
         footer = self._segments.footer(segment)
         if footer is None:
             raise FormatError(f"cannot name {name!r}: the segment has no trailer")
         if footer.name not in (None, name):
             return False
-        self._segments.write_name(segment, name, keep)
-        os.symlink(segment, name_path(name), dir_fd=self._directory.fd)
+        # A creator writes these itself. A write from here is a close event, and so a round of second looks.
+        if (footer.name, footer.keep) != (name, keep):
+            self._segments.write_name(segment, name, keep)
+        if replace and old is not None:
+            os.symlink(segment, _DRAFT, dir_fd=self._directory.fd)
+            self._directory.move(_DRAFT, name_path(name))
+            self._reaper.is_live(old)
+        else:
+            os.symlink(segment, name_path(name), dir_fd=self._directory.fd)
         return True
 
     def unlink(self, name: str, segment: str) -> None:
@@ -58,7 +70,11 @@ class Catalog:
         self._segments.write_name(segment, name, keep)
         self._reaper.is_live(segment)
 
-    def drop_dangling(self) -> None:
-        for name in self._directory.names():
-            if self._directory.resolve(name) not in self._segments.sizes:
-                self._directory.remove(name_path(name))
+
+def drop_dangling(segments: Segments) -> None:
+    """Remove the names that a daemon's death left half made or pointing at nothing."""
+    directory = segments.directory
+    directory.remove(_DRAFT)
+    for name in directory.names():
+        if directory.resolve(name) not in segments.sizes:
+            directory.remove(name_path(name))

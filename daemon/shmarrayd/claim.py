@@ -52,14 +52,19 @@ def claim(path: str) -> Claim | None:
         except OSError as error:
             raise DaemonError(f"cannot make the store {path!r}: {error.strerror}; set SHMARRAY_DIR") from None
         try:
-            directory = Directory(path)
-            lock = directory.open(DAEMON_LOCK, "a+")
-            if not locks.try_lock(lock.fileno(), locks.EXCLUSIVE):
-                return None
-            if os.fstat(lock.fileno()).st_nlink:
-                return Claim(directory, lock)
+            return claim_existing(path)
         except FileNotFoundError:
             pass  # A leaving daemon took the directory with it.
+
+
+def claim_existing(path: str) -> Claim | None:
+    directory = Directory(path)
+    lock = directory.open(DAEMON_LOCK, "a+")
+    if not locks.try_lock(lock.fileno(), locks.EXCLUSIVE):
+        return None
+    if not os.fstat(lock.fileno()).st_nlink:
+        raise FileNotFoundError(DAEMON_LOCK)
+    return Claim(directory, lock)
 
 
 def _make_folder(path: str) -> None:

@@ -27,11 +27,12 @@ class Review(NamedTuple):
 
 
 class Lapses:
-    def __init__(self, segments: Segments, daemon_lock: int) -> None:
+    def __init__(self, segments: Segments, daemon_lock: int, orphaned_at: dict[str, float]) -> None:
+        """`orphaned_at` remembers, between reviews, when each ticket was found without a guardian."""
         self._segments = segments
         self._daemon_lock = daemon_lock
         self._pid_namespace = procfs.pid_namespace() if procfs.shows_own_pids() else None
-        self._orphaned_at: dict[str, float] = {}
+        self._orphaned_at = orphaned_at
 
     def review(self) -> Review:
         """Remove the holds that have lapsed."""
@@ -65,7 +66,8 @@ class Lapses:
                 released.add(segment)
             else:
                 due = min(due, lapses_at)
-        self._orphaned_at = orphaned_at
+        self._orphaned_at.clear()
+        self._orphaned_at.update(orphaned_at)
         return Review(released, guardians, due)
 
     def _visible_guardian(self, ticket: holds.Ticket, start_time: Callable[[int], int | None]) -> int | None:

@@ -14,6 +14,7 @@ from shmarray._errors import Error
 from shmarray._os.files import File
 from shmarray._store import settings
 from shmarray._store.directory import LOG
+from shmarrayd import abandoned
 from shmarrayd.claim import claim
 from shmarrayd.loop import Loop
 from shmarrayd.registry import Registry
@@ -52,7 +53,7 @@ def main() -> None:
         _run(path, foreground, math.inf if foreground else float(options.get("--idle", _IDLE_SECONDS)))
     except (Error, ValueError, OSError) as error:
         sys.exit(str(error))
-    # At once: clients wait for the socket and the lock to close.
+    # At once: clients wait for the socket to close.
     os._exit(0)
 
 
@@ -67,6 +68,7 @@ def _run(path: str, foreground: bool, idle_seconds: float) -> None:
         level=logging.INFO, format="%(asctime)s [%(process)d] %(levelname)s %(message)s", handlers=handlers
     )
     loop = Loop()
+    abandoned.tidy_beside(loop, path)
     registry = Registry(loop, claimed, idle_seconds)
     _leave_on_signals(loop, registry)
     if not foreground:
@@ -77,6 +79,8 @@ def _run(path: str, foreground: bool, idle_seconds: float) -> None:
     except Exception:
         logging.exception("leaving: an unexpected error; the next call starts another daemon")
         os._exit(1)
+    # Before the sockets close, which is how `daemon stop` learns that another may start.
+    claimed.lock.close()
 
 
 def _shed_inheritance() -> None:

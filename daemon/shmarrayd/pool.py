@@ -7,9 +7,10 @@ import fcntl
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
-from shmarray._os import limits, memory
+from shmarray._os import limits, locks
 from shmarray._os.files import File
 from shmarray._store.directory import POOL, Directory
 from shmarrayd.loop import Loop
@@ -24,8 +25,10 @@ _LARGE = 32 << 20
 _SLOW_TO_FREE = 1 << 29
 
 
-class _Spare(NamedTuple):
+class Spare(NamedTuple):
+    # It is either that file in the directory, or this memfd.
     entry: str
+    memory: File | None
     committed: int
     expiry: float
 
@@ -34,7 +37,7 @@ class Pool:
     def __init__(self, loop: Loop, directory: Directory) -> None:
         self._loop = loop
         self._directory = directory
-        self._spares: list[_Spare] = []
+        self._spares: list[Spare] = []
         self._freeing: list[threading.Thread] = []
         self.limit = 0
         for entry in directory.entries(POOL):
@@ -44,33 +47,42 @@ class Pool:
     def nbytes(self) -> int:
         return sum(spare.committed for spare in self._spares)
 
-    def retire(self, segment: str, file: File, committed: int) -> None:
-        """Take a condemned segment out of segments/, and close `file`, the daemon's locked one."""
-        if not self._has_room_for(committed):
-            self._directory.remove(f"segments/{segment}")
-            self.free(file)
-            return
-        # Moved first, so that nobody opens it after the proof.
-        self._move(f"segments/{segment}", f"pool/{segment}")
-        if not _is_open_only_here(file):
-            self._directory.remove(f"pool/{segment}")
-            self.free(file)
-            return
-        file.close()
-        self._spares.append(_Spare(segment, committed, time.monotonic() + _SECONDS))
-        self._trim()
+    @property
+    def nbytes_in_directory(self) -> int:
+        return sum(spare.committed for spare in self._spares if spare.memory is None)
 
-    def take(self, segment: str, wanted: int) -> int:
-        """Move a spare to segments/ under a new id. Returns how many of its bytes are of use, or 0."""
+    @property
+    def descriptors(self) -> int:
+        return sum(spare.memory is not None for spare in self._spares) + len(self._freeing)
+
+    def retire(self, segment: str, file: File, committed: int, overflow: bool) -> None:
+        """Take a condemned segment out of segments/, and take over `file`, the daemon's locked one."""
+        spare = Spare(f"pool/{segment}", file if overflow else None, committed, time.monotonic() + _SECONDS)
+        wanted = self._has_room_for(committed)
+        # It leaves segments/ first, so that nobody opens it after the proof.
+        if wanted and not overflow:
+            self._directory.move(f"segments/{segment}", spare.entry)
+        else:
+            self._directory.remove(f"segments/{segment}")
+        if wanted and _is_open_only_here(file):
+            locks.try_lock(file.fileno(), locks.NONE)
+            if not overflow:
+                file.close()
+            self._spares.append(spare)
+            self._trim()
+            return
+        if wanted:
+            self._directory.remove(spare.entry)
+        self._free(file)
+
+    def take(self, wanted: int, suits: Callable[[Spare], bool]) -> Spare | None:
         fitting = [spare for spare in self._spares if wanted // 2 <= spare.committed <= 2 * wanted]
-        if not fitting:
-            return 0
         # Of equals, the newest is likeliest to be in the cache.
-        spare = min(reversed(fitting), key=lambda spare: abs(spare.committed - wanted))
-        self._spares.remove(spare)
-        self._move(f"pool/{spare.entry}", f"segments/{segment}")
-        usable = min(spare.committed, wanted)
-        return usable - usable % (memory.HUGE_PAGE if usable >= memory.HUGE_PAGE else memory.PAGE)
+        for spare in sorted(fitting, key=lambda spare: (abs(spare.committed - wanted), -spare.expiry)):
+            if suits(spare):
+                self._spares.remove(spare)
+                return spare
+        return None
 
     def give_up(self) -> None:
         """Return all of it to the kernel, and wait until the memory is back."""
@@ -82,7 +94,7 @@ class Pool:
         while self._freeing:
             self._freeing.pop().join()
 
-    def free(self, file: File) -> None:
+    def _free(self, file: File) -> None:
         """Close an unlinked file."""
         if os.fstat(file.fileno()).st_size >= _SLOW_TO_FREE:
             thread = threading.Thread(target=file.close)
@@ -111,16 +123,13 @@ class Pool:
             self._loop.call_within("pool", self._spares[0].expiry - now, self._trim)
 
     def _discard_oldest(self) -> None:
-        entry = f"pool/{self._spares.pop(0).entry}"
+        spare = self._spares.pop(0)
         try:
-            file = self._directory.open(entry)
+            file = spare.memory or self._directory.open(spare.entry)
         except FileNotFoundError:
             return
-        self._directory.remove(entry)
-        self.free(file)
-
-    def _move(self, source: str, target: str) -> None:
-        os.rename(source, target, src_dir_fd=self._directory.fd, dst_dir_fd=self._directory.fd)
+        self._directory.remove(spare.entry)
+        self._free(file)
 
 
 def _is_open_only_here(file: File) -> bool:

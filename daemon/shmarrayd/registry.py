@@ -1,14 +1,16 @@
 """The daemon's parts put together, and what each request does."""
 
+import functools
 import logging
 import math
 import os
+import resource
 
-from shmarray._errors import NotFoundError
-from shmarray._store import protocol
-from shmarray._store.directory import SEGMENTS
+from shmarray._errors import DaemonError, NotFoundError
+from shmarray._store import protocol, refcount
+from shmarray._store.directory import LOCKS, SEGMENTS
+from shmarrayd import catalog, locks, vault
 from shmarrayd.allocator import Allocator
-from shmarrayd.catalog import Catalog
 from shmarrayd.claim import Claim
 from shmarrayd.lapses import Lapses
 from shmarrayd.loop import Loop
@@ -20,6 +22,10 @@ from shmarrayd.waiters import Waiters
 from shmarrayd.watcher import Watcher
 
 _DONE = Answer(protocol.Done())
+_DECLINED = Answer(protocol.Declined())
+# Descriptors for the daemon's own work, and for clients however many overflow arrays there are.
+_OWN_DESCRIPTORS = 30
+_FEWEST_CLIENTS = 8
 
 log = logging.getLogger(__name__)
 
@@ -33,20 +39,24 @@ class Registry:
         self._waiters = Waiters()
         self._pool = Pool(loop, claim.directory)
         self._segments = Segments(claim.directory, self._pool)
-        self._reaper = Reaper(loop, self._segments, Lapses(self._segments, claim.lock.fileno()), self._catch_up)
-        self._catalog = Catalog(self._segments, self._reaper)
+        self._reaper = Reaper(loop, self._segments, Lapses(self._segments, claim.lock.fileno(), {}), self._catch_up)
+        self._catalog = catalog.Catalog(self._segments, self._reaper)
+        self._locks = locks.Locks(loop, claim.directory, self._waiters)
         self._watcher = Watcher(
             loop,
             claim.directory,
-            closed={SEGMENTS: self._reaper.closed},
+            closed={SEGMENTS: self._reaper.closed, LOCKS: self._locks.closed},
             hold_added=self._reaper.review_holds,
             entry_removed=self._check_directory,
             missed_events=self._look_at_everything,
+            urgent=lambda: self._locks.contended,
         )
         self._reaper.sweep()
-        self._catalog.drop_dangling()
-        self._allocator = Allocator(self._segments, self._pool, self._reaper)
-        self._server = Server(loop, claim.directory, self._waiters, self._serve)
+        self._locks.sweep()
+        catalog.drop_dangling(self._segments)
+        self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
+        self._allocator = Allocator(self._segments, self._pool, self._reaper, self._vault_has_room)
+        self._server = Server(loop, claim.directory, self._waiters, self._serve, self._most_clients)
 
     def run(self) -> None:
         log.info(
@@ -64,15 +74,15 @@ class Registry:
             self._loop.run_once()
         log.info("leaving: %s", self._leaving)
         if self._claim.is_intact():
-            self._reaper.settle()
-            self._pool.give_up()
+            self._allocator.make_room()
+            vault.forget(self._claim.directory)
             self._claim.clear_away()
 
     def leave(self, reason: str) -> None:
         self._leaving = self._leaving or reason
 
     def _is_idle(self) -> bool:
-        return not (self._segments.sizes or self._waiters) and self._idle_seconds < math.inf
+        return not (self._segments.sizes or self._waiters or self._locks.entries) and self._idle_seconds < math.inf
 
     def _leave_if_idle(self) -> None:
         if self._is_idle():
@@ -85,6 +95,13 @@ class Registry:
     def _look_at_everything(self) -> None:
         self._check_directory()
         self._reaper.sweep()
+        self._locks.sweep()
+
+    def _most_clients(self) -> int:
+        return self._descriptors - len(self._segments.vault) - self._pool.descriptors
+
+    def _vault_has_room(self) -> bool:
+        return self._most_clients() > len(self._waiters) + _FEWEST_CLIENTS
 
     def _catch_up(self) -> None:
         self._watcher.catch_up()
@@ -102,24 +119,21 @@ class Registry:
     def _dispatch(self, request: protocol.Request) -> Answer | Wait:
         match request:
             case protocol.Create():
-                if request.name is not None:
-                    self._catalog.require_free(request.name)
-                segment, file, warm = self._allocator.allocate(request.size, request.reusable)
-                return Answer(protocol.Held(segment, warm), (file,))
+                return self._create(request)
             case protocol.Publish():
-                if not self._catalog.publish(request.id, request.name, _seconds(request.keep)):
-                    return Answer(protocol.Declined())
+                if not self._catalog.publish(request.id, request.name, _seconds(request.keep), request.replace):
+                    return _DECLINED
                 # Before the answer: its creator may drop the value as soon as it has one.
-                self._waiters.wake(request.name)
+                self._waiters.wake(_topic(request.name))
                 return _DONE
             case protocol.Find():
-                if request.wait and self._catalog.live(request.name) is None:
-                    return Wait((request.name,))
-                return self._held(self._catalog.require(request.name))
+                return self._find(request)
+            case protocol.Lock():
+                return self._lock(locks.entry_of(request.kind, request.name), request.wait)
             case protocol.Open():
                 return self._held(self._require(request.id))
             case protocol.Inspect():
-                return Answer(protocol.Seen(), (self._segments.open_body(self._require(request.id)),))
+                return Answer(protocol.Seen(), (self._segments.open(self._require(request.id)),))
             case protocol.Unlink():
                 self._catalog.unlink(request.name, request.id)
                 return _DONE
@@ -128,12 +142,49 @@ class Registry:
                 return _DONE
             case protocol.Status():
                 self._reaper.settle()
+                if request.make_room:
+                    self._pool.give_up()
                 self._pool.finish_freeing()
                 count, nbytes = len(self._segments.sizes), self._segments.nbytes
                 return Answer(protocol.Report(os.getpid(), count, nbytes, self._allocator.capacity))
             case protocol.Stop():
+                self._refuse_to_lose_kept_arrays()
                 self.leave("asked to stop")
                 return _DONE
+
+    def _create(self, request: protocol.Create) -> Answer:
+        if request.name is not None:
+            self._catalog.require_free(request.name)
+        segment, file, warm = self._allocator.allocate(request)
+        if segment in self._segments.vault:
+            self._watcher.watch_file(vault.path_of(file), functools.partial(self._reaper.closed, segment))
+        return Answer(protocol.Held(segment, warm), (file,))
+
+    def _find(self, request: protocol.Find) -> Answer | Wait:
+        segment = self._catalog.live(request.name)
+        if segment is not None and segment != request.other_than:
+            return self._held(segment)
+        if request.build:
+            return self._lock(locks.entry_of("build", request.name), request.wait, _topic(request.name))
+        return Wait((_topic(request.name),)) if request.wait else _DECLINED
+
+    def _lock(self, entry: str, wait: bool, *other_topics: str) -> Answer | Wait:
+        if (file := self._locks.acquire(entry)) is not None:
+            return Answer(protocol.Granted(), (file,))
+        if not wait:
+            return _DECLINED
+        self._watcher.hurry()
+        return Wait((entry, *other_topics))
+
+    def _refuse_to_lose_kept_arrays(self) -> None:
+        self._reaper.settle()
+        for segment in self._segments.vault:
+            footer = self._segments.footer(segment)
+            if footer and refcount.keep_of(self._claim.directory, segment, footer):
+                raise DaemonError(
+                    f"{footer.name!r} is kept in overflow memory, which would go with the daemon. "
+                    f"Remove it first, or to lose it: kill {os.getpid()}"
+                )
 
     def _require(self, segment: str) -> str:
         if not self._reaper.is_live(segment):
@@ -142,6 +193,10 @@ class Registry:
 
     def _held(self, segment: str) -> Answer:
         return Answer(protocol.Held(segment), (self._segments.hold(segment),))
+
+
+def _topic(name: str) -> str:
+    return f"={name}"
 
 
 def _seconds(keep: float | None) -> float:

@@ -4,7 +4,6 @@ import array
 import functools
 import logging
 import os
-import resource
 import socket
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,9 +15,6 @@ from shmarray._store import protocol
 from shmarray._store.directory import SOCKET, Directory
 from shmarrayd.loop import Loop
 from shmarrayd.waiters import Waiters
-
-# Descriptors left for the daemon's own work.
-SPARE_DESCRIPTORS = 32
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +35,12 @@ class Server:
         directory: Directory,
         waiters: Waiters,
         serve: Callable[[protocol.Request], Answer | Wait],
+        most_clients: Callable[[], int],
     ) -> None:
         self._loop = loop
         self._waiters = waiters
         self._serve = serve
-        self._most_clients = max(4, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS)
+        self._most_clients = most_clients
         # The least recently heard comes first.
         self._clients: dict[socket.socket, None] = {}
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
@@ -62,12 +59,17 @@ class Server:
             log.warning("refused a client with uid %d", uid)
             client.close()
             return
-        if len(self._clients) >= self._most_clients:
-            # It connects again when it has something to ask.
-            self._drop(next(other for other in self._clients if other not in self._waiters))
         client.setblocking(False)
         self._clients[client] = None
         self._loop.add_reader(client.fileno(), functools.partial(self._read, client))
+        # It has probably asked already, and should be served before another can push it out.
+        self._read(client)
+        self._shed_clients()
+
+    def _shed_clients(self) -> None:
+        """Hang up on the longest silent. They connect again when they have something to ask."""
+        while len(self._clients) > max(self._most_clients(), len(self._waiters) + 1):
+            self._drop(next(client for client in self._clients if client not in self._waiters))
 
     def _read(self, client: socket.socket) -> None:
         try:
@@ -81,6 +83,7 @@ class Server:
             return
         self._clients[client] = self._clients.pop(client)
         self._attempt(client, packet)
+        self._shed_clients()
 
     def _attempt(self, client: socket.socket, packet: bytes) -> None:
         try:
@@ -99,7 +102,7 @@ class Server:
         self._send(client, outcome)
 
     def _park(self, client: socket.socket, packet: bytes, wait: Wait) -> Answer:
-        if len(self._waiters) + 2 >= self._most_clients:
+        if len(self._waiters) + 2 >= self._most_clients():
             raise DaemonError(
                 f"{len(self._waiters)} clients are waiting, and the daemon has descriptors for no more. "
                 "Raise `ulimit -Hn` and restart it"

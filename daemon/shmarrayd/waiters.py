@@ -7,6 +7,7 @@ class Waiters:
     def __init__(self) -> None:
         # Dicts keep their order, so the first to wait is the first to be served.
         self._by_topic: dict[str, dict[Hashable, Callable[[], None]]] = {}
+        self._retrying: set[Hashable] = set()
         self._topics: dict[Hashable, tuple[str, ...]] = {}
 
     def __len__(self) -> int:
@@ -27,7 +28,18 @@ class Waiters:
             if not self._by_topic[topic]:
                 del self._by_topic[topic]
 
+    def wait_on(self, topic: str) -> bool:
+        return topic in self._by_topic
+
     def wake(self, topic: str) -> None:
+        """Retry the topic's waiters. A retry may itself cause a wake, but none is retried from within itself."""
         for waiter, retry in list(self._by_topic.get(topic, {}).items()):
+            if waiter in self._retrying:
+                # It is that waiter's turn, and those behind it must not overtake.
+                return
             if waiter in self._topics:
-                retry()
+                self._retrying.add(waiter)
+                try:
+                    retry()
+                finally:
+                    self._retrying.remove(waiter)

@@ -29,6 +29,7 @@ class Watcher:
         hold_added: Callback,
         entry_removed: Callback,
         missed_events: Callback,
+        urgent: Callable[[], bool],
     ) -> None:
         """`closed` has a callback for each folder whose files' last writable closes matter."""
         self._loop = loop
@@ -36,6 +37,7 @@ class Watcher:
         self._hold_added = hold_added
         self._entry_removed = entry_removed
         self._missed_events = missed_events
+        self._urgent = urgent
         self._inotify: inotify.Inotify | None = None
         self._listening = False
         try:
@@ -49,9 +51,19 @@ class Watcher:
             self._fall_back(error)
         self._arm_holds()
 
-    @property
-    def polling(self) -> bool:
-        return self._inotify is None
+    def watch_file(self, path: str, closed: Callback) -> None:
+        """Report the last writable closes of a file that is in no folder."""
+        if self._inotify is not None:
+            try:
+                self._closed[self._inotify.watch(path, inotify.CLOSE_WRITE)] = lambda _: closed()
+            except OSError as error:
+                self._fall_back(error)
+
+    def hurry(self) -> None:
+        """Somebody has begun to wait for a close."""
+        if self._inotify is None:
+            self._loop.call_within("hurried poll", _BATCH_SECONDS, self._poll)
+        self._listen(True)
 
     def catch_up(self) -> None:
         """Deliver everything that has happened until now."""
@@ -59,7 +71,9 @@ class Watcher:
             self._missed_events()
             return
         for watch, mask, name in dict.fromkeys(self._inotify.read()):
-            if watch in self._closed:
+            if mask & inotify.IGNORED:
+                self._closed.pop(watch, None)
+            elif watch in self._closed:
                 self._closed[watch](os.fsdecode(name))
             elif watch == self._root:
                 self._entry_removed()
@@ -71,8 +85,9 @@ class Watcher:
                 self._missed_events()
 
     def _wake(self) -> None:
-        self._listen(False)
-        self._loop.call_within("listen", _BATCH_SECONDS, lambda: self._listen(True))
+        if not self._urgent():
+            self._listen(False)
+            self._loop.call_within("listen", _BATCH_SECONDS, lambda: self._listen(True))
         self.catch_up()
 
     def _listen(self, enabled: bool) -> None:
@@ -101,5 +116,7 @@ class Watcher:
         self._loop.call_within("poll", _POLL, self._poll)
 
     def _poll(self) -> None:
-        self._loop.call_within("poll", _POLL, self._poll)
         self._missed_events()
+        self._loop.call_within("poll", _POLL, self._poll)
+        if self._urgent():
+            self.hurry()

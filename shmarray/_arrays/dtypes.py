@@ -56,6 +56,10 @@ def is_extension(dtype: DType) -> bool:
     return dtype.type.__module__.startswith("ml_dtypes")
 
 
+def has_extension(dtype: DType) -> bool:
+    return is_extension(dtype.base) or any(has_extension(dtype.base[name]) for name in dtype.base.names or ())
+
+
 def encode(dtype: DType) -> Spelling:
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from shmarray._cli import daemon, data, look
+from shmarray._cli import daemon, data, doctor, look
 from shmarray._cli.text import printable
 from shmarray._errors import Error
 
@@ -18,7 +18,7 @@ def cli() -> None:
     """
 
 
-for _command in (look.ls, look.info, look.stats, data.put, data.get, data.rm, daemon.daemon):
+for _command in (look.ls, look.info, look.stats, data.put, data.get, data.rm, doctor.doctor, daemon.daemon):
     cli.add_command(_command)
 
 

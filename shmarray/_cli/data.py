@@ -25,7 +25,7 @@ def put(name: str, file: str) -> None:
 def get(name: str, file: str) -> None:
     """Write the value under NAME to FILE."""
     from shmarray._formats import npy
-    from shmarray._objects.sharing import attach
+    from shmarray._objects.finding import attach
 
     npy.write(file, attach(name, mode="r"))
 

@@ -1,14 +1,12 @@
 """Becoming a holder of an existing segment. A live one needs no word with the daemon."""
 
-import math
 import os
-import time
 
 from shmarray._client.connection import Answer, ask, ensure_daemon
 from shmarray._client.mapping import Mapping, Mode, find, map_segment
 from shmarray._client.store import Store
-from shmarray._errors import DaemonError, NotFoundError, WaitTimeoutError
-from shmarray._os.files import fork_guard
+from shmarray._errors import DaemonError, NotFoundError
+from shmarray._os.files import File, fork_guard
 from shmarray._store import protocol, refcount, trailer
 from shmarray._store.directory import POOL, SEGMENTS, Directory
 
@@ -39,20 +37,18 @@ def not_found(store: Store, name: str) -> NotFoundError:
     )
 
 
-def by_name(store: Store, name: str, mode: Mode, timeout: float) -> Mapping:
-    segment = resolve(store, supervised(store), name)
-    if segment is not None and (mapping := _without_daemon(store, segment, mode)) is not None:
-        return mapping
-    if segment is None and not timeout:
-        raise not_found(store, name)
-    until = time.monotonic() + timeout if timeout else math.inf
-    try:
-        answer = ask(store, protocol.Find(name, wait=timeout > 0), until=until)
-    except NotFoundError:
-        raise not_found(store, name) from None
-    if isinstance(answer[0], protocol.Queued):
-        raise WaitTimeoutError(f"nothing was named {name!r} in the store {store.label} within {timeout:g} s")
-    return adopt(store, answer, mode)
+def by_name(store: Store, request: protocol.Find, mode: Mode, until: float) -> Mapping | File | None:
+    """The value that `request` asks for; or the lock that entitles the caller to build it; or, at `until`, None."""
+    segment = resolve(store, supervised(store), request.name)
+    if segment is not None and segment != request.other_than:
+        if (mapping := _without_daemon(store, segment, mode)) is not None:
+            return mapping
+    elif not (request.wait or request.build):
+        return None
+    answer = ask(store, request, until=until)
+    if isinstance(answer[0], protocol.Held):
+        return _adopt(store, answer, mode)
+    return answer[1][0] if isinstance(answer[0], protocol.Granted) else None
 
 
 def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapping:
@@ -62,10 +58,10 @@ def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapp
     if supervised(store) is None:
         raise NotFoundError(f"the value {segment} is gone")
     mapping = _without_daemon(store, segment, mode, through_hold)
-    return adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
+    return _adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
 
 
-def adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
+def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
     """Map the segment that the daemon has handed over."""
     reply, files = answer
     assert isinstance(reply, protocol.Held)
@@ -90,7 +86,8 @@ def _without_daemon(store: Store, segment: str, mode: Mode, through_hold: bool =
             if not refcount.looks_live(directory, segment, fd, through_hold=through_hold):
                 return None
             status = refcount.become_holder(directory, segment, fd)
-            return None if status is None else _map_held(store, segment, mode, fd, status.st_size)
+            # An empty file stands for memory that the daemon has.
+            return _map_held(store, segment, mode, fd, status.st_size) if status and status.st_size else None
 
 
 def _map_held(store: Store, segment: str, mode: Mode, fd: int, file_size: int) -> Mapping:

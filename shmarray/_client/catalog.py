@@ -4,12 +4,13 @@ import math
 import os
 from typing import NamedTuple
 
-from shmarray._client.attachment import not_found, resolve
+from shmarray._client import anchors
+from shmarray._client.attachment import not_found, resolve, supervised
 from shmarray._client.connection import NoDaemon, ask, ensure_daemon
 from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
 from shmarray._errors import NotFoundError
-from shmarray._os import procfs
+from shmarray._os import memory, procfs
 from shmarray._os.files import File, close_in_children, fork_guard
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
@@ -22,7 +23,8 @@ class Record(NamedTuple):
     name: str | None
     keep: float
     descriptor: Descriptor
-    held: bool
+    # How /proc/*/maps spells its file, if it has a holder.
+    held_as: bytes | None
 
 
 class Usage(NamedTuple):
@@ -53,7 +55,7 @@ def _open(directory: Directory, segment: str) -> File | None:
             return None
         close_in_children(file)
     # Had it been condemned during the open, the pool might have given the file to another value.
-    return file if os.access(f"segments/{segment}", os.F_OK, dir_fd=directory.fd, effective_ids=True) else None
+    return file if directory.has(f"segments/{segment}") else None
 
 
 def _needs_no_daemon(directory: Directory, segment: str) -> bool:
@@ -67,37 +69,35 @@ def _needs_no_daemon(directory: Directory, segment: str) -> bool:
         return refcount.keep_of(directory, segment, footer) == trailer.FOREVER
 
 
-def _open_live(store: Store, directory: Directory, segment: str) -> tuple[File, bool] | None:
-    """The file that ends in a live segment's trailer, and whether the segment has a holder."""
+def _open_live(store: Store, directory: Directory, segment: str) -> File | None:
+    """The file that has a live segment's trailer and locks."""
     file = _open(directory, segment)
-    if file is None:
-        return None
-    held = refcount.has_holder(file.fileno())
-    if held or refcount.looks_live(directory, segment, file.fileno()):
-        return file, held
+    if file is None or refcount.looks_live(directory, segment, file.fileno()):
+        return file
     file.close()
     try:
-        return ask(store, protocol.Inspect(segment))[1][0], held
+        return ask(store, protocol.Inspect(segment))[1][0]
     except NotFoundError:
         return None
 
 
-def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[str, File, bool] | None:
+def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[str, File] | None:
     tried = None
     while (segment := resolve(store, directory, name)) not in (None, tried):
         directory = store.directory
         if directory is not None and segment and (opened := _open_live(store, directory, segment)):
-            return segment, *opened
+            return segment, opened
         # It died, but perhaps because another value took its name.
         tried = segment
     return None
 
 
-def _record(directory: Directory, segment: str, file: File, held: bool) -> Record:
+def _record(directory: Directory, segment: str, file: File) -> Record:
     with file:
         footer, descriptor = trailer.read(file.fileno(), os.fstat(file.fileno()).st_size)
+        held_as = procfs.file_identity(file.fileno()) if refcount.has_holder(file.fileno()) else None
     name = footer.name if footer.name and directory.resolve(footer.name) == segment else None
-    return Record(segment, name, footer.keep if name else 0.0, descriptor, held)
+    return Record(segment, name, footer.keep if name else 0.0, descriptor, held_as)
 
 
 def live_id(store: Store, name: str) -> str | None:
@@ -136,15 +136,14 @@ def record_of_name(store: Store, name: str) -> Record:
 def record_of(mapping: Mapping) -> Record:
     directory = tidied(mapping.store)
     if directory is not None and (opened := _open_live(mapping.store, directory, mapping.id)):
-        return _record(directory, mapping.id, *opened)
-    return Record(mapping.id, None, 0.0, mapping.descriptor, True)
+        return _record(directory, mapping.id, opened)
+    return Record(mapping.id, None, 0.0, mapping.descriptor, procfs.identity_at(mapping.address))
 
 
 def holders(records: list[Record]) -> list[tuple[int, ...]]:
     """From /proc/*/maps: /proc/locks would show a parent and its forked children as one."""
-    held = [record.id for record in records if record.held]
-    pids = procfs.mappers(SEGMENTS, held) if held else {}
-    return [tuple(pids.get(record.id, ())) for record in records]
+    pids = procfs.mappers(record.held_as for record in records if record.held_as)
+    return [tuple(pids[record.held_as]) if record.held_as else () for record in records]
 
 
 def unlink(store: Store, name: str) -> None:
@@ -152,6 +151,7 @@ def unlink(store: Store, name: str) -> None:
     if segment is None:
         raise NotFoundError(f"nothing is named {name!r} in the store {store.label}")
     ask(store, protocol.Unlink(name, segment))
+    anchors.release(store, name)
 
 
 def set_keep(store: Store, name: str, keep: float) -> None:
@@ -161,16 +161,24 @@ def set_keep(store: Store, name: str, keep: float) -> None:
 
 
 def usage(store: Store) -> Usage:
-    directory = tidied(store)
     try:
         report = ask(store, protocol.Status(), start=False)[0]
     except NoDaemon:
+        directory = tidied(store)
+        if store.daemon_runs():
+            return usage(store)
         opened = (_open(directory, segment) for segment in directory.entries(SEGMENTS)) if directory else ()
-        sizes = [os.fstat(file.fileno()).st_size for file in opened if file is not None]
+        sizes = [memory.round_up(os.fstat(file.fileno()).st_size, memory.PAGE) for file in opened if file is not None]
         capacity = settings.fixed_capacity() or settings.default_capacity(sum(sizes))
         return Usage(len(sizes), sum(sizes), capacity, None)
     assert isinstance(report, protocol.Report)
     return Usage(report.segments, report.nbytes, report.capacity, report.pid)
+
+
+def is_in_store(mapping: Mapping) -> bool:
+    """False if its directory was deleted, or it was overflow memory whose daemon died."""
+    directory = supervised(mapping.store)
+    return directory is not None and directory.has(f"segments/{mapping.id}")
 
 
 def was_named(mapping: Mapping) -> bool:
@@ -178,6 +186,6 @@ def was_named(mapping: Mapping) -> bool:
     directory = tidied(mapping.store)
     if directory is None or (opened := _open_live(mapping.store, directory, mapping.id)) is None:
         return False
-    with opened[0] as file:
+    with opened as file:
         footer = trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)
     return footer is not None and footer.name is not None

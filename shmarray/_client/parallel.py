@@ -1,6 +1,7 @@
 """Threads for one large copy. They start when it does and end with it, so a fork never meets one."""
 
 import collections
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -26,34 +27,51 @@ def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> N
     """Run `work` on every item, here and on `threads - 1` helpers. The first error is raised."""
     pending = iter(items)
     errors: list[BaseException] = []
+    # A thread whose start Ctrl-C interrupted is remembered for ever, and must not keep the memory.
+    job = [work]
+    busy = [threading.Lock() for _ in range(threads - 1)]
 
-    def abandon() -> None:
-        collections.deque(pending, maxlen=0)
-
-    def help_out() -> None:
-        try:
-            for item in pending:
-                work(item)
-        except BaseException as error:
-            errors.append(error)
-            abandon()
-
-    helpers = []
-    try:
-        for _ in range(threads - 1):
-            helper = threading.Thread(target=help_out, name="shmarray-copy")
+    def help_out(lock: threading.Lock) -> None:
+        with lock:
             try:
-                helper.start()
-            except RuntimeError:  # No thread is to be had, so this one does it all.
-                break
-            helpers.append(helper)
+                for item in pending:
+                    job[0](item)
+            except BaseException as error:
+                errors.append(error)
+                collections.deque(pending, maxlen=0)
+
+    def finish() -> None:
+        collections.deque(pending, maxlen=0)
+        for lock in busy:
+            with lock:
+                pass
+        job.clear()
+
+    helpers = [threading.Thread(target=help_out, args=(lock,), name="shmarray-copy", daemon=True) for lock in busy]
+    try:
+        started = list(itertools.takewhile(_start, helpers))
         for item in pending:
             work(item)
-    finally:
-        abandon()
-        for helper in helpers:
-            helper.join()
+        finish()
+    except BaseException:
+        # The caller is about to close the file that the helpers write to.
+        finish()
+        errors.clear()
+        raise
+    for helper in started:
+        helper.join()
     if errors:
         # Popped, or the error's traceback would hold the memory in a cycle.
         del errors[1:]
         raise errors.pop()
+
+
+def _start(helper: threading.Thread) -> bool:
+    try:
+        helper.start()
+    except RuntimeError as error:
+        # Starting waits on a lock, and reports a Ctrl-C in there as a fault of that lock.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        return False
+    return True

@@ -18,7 +18,7 @@ def issue(mapping: Mapping) -> str:
 
 
 def redeem(store: Store, ticket: str) -> None:
-    """Call it only once the segment is held."""
+    """Call it once the segment is held, or the reference is known to be lost."""
     if (directory := store.opened()) is not None:
         directory.remove(f"holds/{ticket}")
 

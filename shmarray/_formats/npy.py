@@ -1,6 +1,7 @@
 """NumPy's .npy files."""
 
 import os
+import shutil
 import stat
 import tempfile
 import tokenize
@@ -29,13 +30,17 @@ def read(path: str) -> Array:
 
 def write(path: str, array: Array) -> None:
     """Replace the file in one step, so that a failure leaves the old one whole."""
-    if dtypes.is_extension(array.dtype):
+    if dtypes.has_extension(array.dtype):
         raise FormatError(f"a .npy file cannot record the dtype {array.dtype}; convert it to float32 first")
     path = os.path.realpath(path)
+    exists = os.path.exists(path)
+    if exists and not os.path.isfile(path):
+        raise FormatError(f"{path!r} is not a regular file")
+    os.stat(os.path.dirname(path))
     with tempfile.TemporaryDirectory(prefix=".shmarray-", dir=os.path.dirname(path)) as folder:
         draft = os.path.join(folder, "draft")
         with open(draft, "wb") as file:
             np.lib.format.write_array(file, array, allow_pickle=False)
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise FormatError(f"{path!r} is not a regular file")
+        if exists:
+            shutil.copymode(path, draft)
         os.replace(draft, path)

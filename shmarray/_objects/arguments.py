@@ -3,27 +3,22 @@
 import math
 import numbers
 from datetime import timedelta
-from typing import NamedTuple
 
+from shmarray._client.creation import Naming
 from shmarray._store import names
 
 Keep = bool | timedelta
 
 
-class Naming(NamedTuple):
-    """How a new value is to be published."""
-
-    name: str | None
-    keep: float
-
-
-def naming(name: str | None, keep: Keep) -> Naming:
+def naming(name: str | None, keep: Keep, replace: bool = False) -> Naming:
     seconds = keep_seconds(keep)
     if name is not None:
         names.encode(name)
     elif keep is not False:
         raise ValueError("keep needs a name: without one, nobody could find or unlink what was kept")
-    return Naming(name, seconds)
+    elif replace:
+        raise ValueError("replace needs a name")
+    return Naming(name, seconds, bool(replace))
 
 
 def keep_seconds(keep: Keep) -> float:

@@ -13,7 +13,7 @@ from shmarray._client import store as stores
 from shmarray._errors import MismatchError
 from shmarray._objects import arguments, values
 from shmarray._objects.arguments import Keep
-from shmarray._objects.sharing import attach
+from shmarray._objects.finding import attach
 
 Order = Literal["C", "F"]
 
@@ -36,17 +36,17 @@ def _new(
     entry = layout.packed_entry(layout.integers(shape, "shape") + lanes, element, order == "F", dims)
     if isinstance(fill, np.ndarray):
         try:
-            fill = np.broadcast_to(fill, entry.shape)
+            fill = np.broadcast_to(fill.squeeze(tuple(range(fill.ndim - len(entry.shape)))), entry.shape)
         except ValueError:
             raise ValueError(f"a fill_value of shape {fill.shape} cannot fill {entry.shape}") from None
     size = math.prod(entry.shape) * element.itemsize
     value = creation.create(
-        stores.current(), values.describe_array(entry, size, size), (), name, zeroed=isinstance(fill, str)
+        stores.current(), values.describe_array(entry, size, size), (), naming, zeroed=isinstance(fill, str)
     )
     array = places.array_at(value, value, entry)
     if isinstance(fill, np.ndarray):
         copying.copy(array, fill)
-    values.publish(value, naming)
+    creation.publish(value, naming)
     return array
 
 

@@ -74,10 +74,7 @@ def _info(record: catalog.Record, holders: tuple[int, ...]) -> Info:
 def _record(name_or_obj: object) -> catalog.Record:
     if isinstance(name_or_obj, str):
         return catalog.record_of_name(stores.current(), name_or_obj)
-    place = places.locate(name_or_obj) if isinstance(name_or_obj, np.ndarray) else None
-    if place is None:
-        raise ValueError(f"this {type(name_or_obj).__name__} is neither a name nor in the store")
-    return catalog.record_of(place.value)
+    return catalog.record_of(values.value_of(name_or_obj))
 
 
 def _matching(pattern: str) -> list[str]:
@@ -112,7 +109,7 @@ def infos(pattern: str) -> list[Info]:
 def use_count(name_or_obj: object) -> int:
     """How many processes hold the value. Those hidden in other PID namespaces make it at least 1."""
     record = _record(name_or_obj)
-    return max(len(catalog.holders([record])[0]), int(record.held))
+    return max(len(catalog.holders([record])[0]), int(record.held_as is not None))
 
 
 def is_shared(obj: object) -> bool:

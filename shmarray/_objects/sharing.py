@@ -1,4 +1,4 @@
-"""`share` and `attach`."""
+"""`share`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,13 +7,12 @@ import numpy as np
 
 from shmarray._arrays import copying, devices, dtypes, layout, places
 from shmarray._arrays.layout import Array
-from shmarray._client import attachment, catalog, creation
+from shmarray._client import anchors, catalog, creation
 from shmarray._client import store as stores
-from shmarray._client.mapping import Mode
+from shmarray._client.creation import Naming
 from shmarray._client.pages import Piece
 from shmarray._objects import arguments, values
-from shmarray._objects.arguments import Keep, Naming
-from shmarray._store import names
+from shmarray._objects.arguments import Keep
 
 
 def share(
@@ -24,14 +23,16 @@ def share(
     dims: Iterable[str] | None = None,
     keep: Keep = False,
     version: str | None = None,
+    replace: bool = False,
     copy: bool = False,
 ) -> Any:
     """Put an array in the store and return its shared twin. The name appears once the data is whole.
 
     An array that is already in the store is not copied, unless `copy` is true. Without a `keep`, the name
-    and the memory go with the last view, so hold on to the result.
+    and the memory go with the last view, so hold on to the result. `replace` swaps a live name
+    atomically and ends the old value's `keep`; its holders keep their views.
     """
-    naming = arguments.naming(name, keep)
+    naming = arguments.naming(name, keep, replace)
     arguments.check_version(version)
     if device is not None:
         devices.require_host(device)
@@ -42,16 +43,16 @@ def share(
     dims = layout.dimension_names(dims, array.ndim)
     store = stores.current()
     place = None if copy else places.locate_unmodified(array)
-    if place is not None and place.memory.store is store:
+    if place is not None and place.memory.store is store and catalog.is_in_store(place.memory):
         return _share_in_place(array, place, naming, dims, version)
     entry = layout.packed_entry(array.shape, array.dtype, layout.is_fortran(array), dims)
     descriptor = values.describe_array(entry, array.nbytes, array.nbytes, version)
     pieces = [Piece(0, layout.address_of(array), array.nbytes, array)] if array.flags.forc else []
-    value = creation.create(store, descriptor, pieces, name)
+    value = creation.create(store, descriptor, pieces, naming)
     twin = places.array_at(value, value, entry)
     if not pieces:
         copying.copy(twin, array)
-    values.publish(value, naming)
+    creation.publish(value, naming)
     return twin
 
 
@@ -66,25 +67,16 @@ def _share_in_place(
     if value is memory and stored.type == values.ARRAY and stored.arrays == [entry]:
         dims = dims or entry.dims
         unchanged = dims == entry.dims and version in (None, stored.version)
-        if unchanged and not catalog.was_named(memory) and values.publish(memory, naming):
+        if unchanged and not catalog.was_named(memory) and creation.publish(memory, naming):
             return array
     # A view, or a second name: a value with no data of its own, which refers to the memory.
     entry.dims, entry.segment = dims, 0
     descriptor = values.describe_array(entry, 0, array.nbytes, version)
     descriptor.refers = (memory.id,)
-    value = creation.create(memory.store, descriptor, (), naming.name)
-    values.publish(value, naming)
+    value = creation.create(memory.store, descriptor, (), naming)
+    creation.publish(value, naming)
     if naming.name is not None:
-        memory.anchors = {**(memory.anchors or {}), naming.name: value}
-    return places.array_at(value, memory, entry)
-
-
-def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0) -> Any:
-    """The value under `name`, with no copy.
-
-    `mode` is "r+" (writes are shared), "r" (read-only) or "c" (copy-on-write). `timeout` is how many
-    seconds to wait for the name: 0 raises `NotFoundError` at once, and None waits for ever.
-    """
-    names.encode(name)
-    arguments.check_mode(mode)
-    return values.rebuild(attachment.by_name(stores.current(), name, mode, arguments.timeout_seconds(timeout)))
+        anchors.add(naming.name, value, [memory])
+    twin = places.array_at(value, memory, entry)
+    twin.flags.writeable &= array.flags.writeable
+    return twin

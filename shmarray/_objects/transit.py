@@ -66,11 +66,14 @@ def _array_at(encoded: bytes, ticket: str | None = None) -> Array:
     return array
 
 
-def _reduce(obj: Array) -> Any:
+def _reduce(pickler: Any, obj: Array) -> Any:
     place = places.locate_unmodified(obj)
     if place is None:
         return NotImplemented
-    return _array_at, (_address_of(obj, place), tickets.issue(place.value))
+    address = _address_of(obj, place)
+    ticket = tickets.issue(place.value)
+    vars(pickler).setdefault("_shmarray_tickets", []).append((place.value.store, ticket))
+    return _array_at, (address, ticket)
 
 
 def install() -> None:
@@ -79,10 +82,22 @@ def install() -> None:
 
     # Not `ForkingPickler.register`: this can decline, which leaves other arrays' pickles as they were.
     def reducer_override(pickler: Any, obj: Any) -> Any:
-        if type(obj) is np.ndarray and (reduced := _reduce(obj)) is not NotImplemented:
+        if type(obj) is np.ndarray and (reduced := _reduce(pickler, obj)) is not NotImplemented:
             return reduced
         return NotImplemented if earlier is None else earlier(pickler, obj)
 
+    plain_dump = ForkingPickler.dump
+
+    def dump(pickler: Any, obj: Any) -> None:
+        try:
+            plain_dump(pickler, obj)
+        except BaseException:
+            # The message will never be sent, so nothing is in transit.
+            for store, ticket in vars(pickler).pop("_shmarray_tickets", ()):
+                tickets.redeem(store, ticket)
+            raise
+
+    ForkingPickler.dump = dump  # type: ignore[method-assign]
     ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 
 

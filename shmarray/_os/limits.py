@@ -1,8 +1,11 @@
 """How much memory the machine and this process's cgroups have to give."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from shmarray._os.libc import last_error, libc
 
 _Files = tuple[str, str, tuple[str, ...]]
 
@@ -10,11 +13,20 @@ _Files = tuple[str, str, tuple[str, ...]]
 _V1: _Files = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
 _V2: _Files = ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable"))
 _UNLIMITED = 1 << 60
+_TMPFS_MAGIC = 0x01021994
 
 
 class Memory(NamedTuple):
     limit: int
     available: int
+
+
+def is_tmpfs(fd: int) -> bool:
+    # Larger than any struct statfs, whose first word is the type.
+    words = (ctypes.c_long * 64)()
+    if libc.fstatfs(fd, words):
+        raise last_error()
+    return bool(words[0] == _TMPFS_MAGIC)
 
 
 def _lines(path: str) -> list[list[str]]:

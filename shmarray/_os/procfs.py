@@ -1,8 +1,9 @@
 """What /proc says about processes and their mappings."""
 
 import os
+import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 
 from shmarray._os.files import File, read_all
 from shmarray._os.libc import libc
@@ -52,18 +53,32 @@ def open_pidfd(pid: int) -> int | None:
     return fd if fd >= 0 else None
 
 
-def mappers(folder: str, file_names: Collection[str]) -> dict[str, list[int]]:
-    """For each file in a folder called `folder`, the visible pids that map it, in order."""
-    found: dict[str, list[int]] = {name: [] for name in file_names}
-    marker = f"/{folder}/".encode()
+def file_identity(fd: int) -> bytes:
+    """A file's device and inode, as /proc/*/maps spells them."""
+    status = os.fstat(fd)
+    return b"%02x:%02x %d" % (os.major(status.st_dev), os.minor(status.st_dev), status.st_ino)
+
+
+def identity_at(address: int) -> bytes | None:
+    """The identity of the file that this process has mapped from `address` on."""
+    match = re.search(rb"^0*%x-\S+ \S+ \S+ (\S+ \d+) " % address, _read("/proc/self/maps"), re.MULTILINE)
+    return match[1] if match else None
+
+
+def mappers(identities: Iterable[bytes]) -> dict[bytes, list[int]]:
+    """For each file, the visible pids that map it, in order."""
+    found: dict[bytes, list[int]] = {identity: [] for identity in identities}
+    if not found:
+        return found
+    devices = b"|".join({identity.split()[0] for identity in found})
+    pattern = re.compile(rb" ((?:%s) \d+) " % devices)
     for pid in sorted(int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
         try:
-            after_markers = _read(f"/proc/{pid}/maps").split(marker)[1:]
+            mapped = pattern.findall(_read(f"/proc/{pid}/maps"))
         except OSError:
             continue
-        for name in {os.fsdecode(b"".join(text.split(maxsplit=1)[:1])) for text in after_markers}:
-            if name in found:
-                found[name].append(pid)
+        for identity in found.keys() & mapped:
+            found[identity].append(pid)
     return found
 
 

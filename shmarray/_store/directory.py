@@ -69,6 +69,12 @@ class Directory:
         except FileNotFoundError:
             pass
 
+    def move(self, source: str | bytes, target: str | bytes) -> None:
+        os.rename(source, target, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+
+    def has(self, entry: str) -> bool:
+        return os.access(entry, os.F_OK, dir_fd=self.fd, effective_ids=True)
+
     def resolve(self, name: str) -> str | None:
         """The id that `name` points at, live or not."""
         try:

@@ -4,7 +4,7 @@ Fields are only ever added, and unknown ones are ignored. Any request may be sen
 repeats it when the daemon dies before answering.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -15,6 +15,7 @@ MAX_MESSAGE = 16384
 SegmentId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 # Seconds, or None for ever: JSON has no infinity.
 Keep = Annotated[float, msgspec.Meta(ge=0)] | None
+LockKind = Literal["name", "segment"]
 
 
 class Message(msgspec.Struct, tag_field="op", tag=str.lower, omit_defaults=True, gc=False):
@@ -29,6 +30,10 @@ class Create(Message):
     name: str | None = None
     # How many bytes at the start may be left over from a dead segment, rather than zero.
     reusable: Annotated[int, msgspec.Meta(ge=0)] = 0
+    # Keep out of /dev/shm, which ran out while the client was committing.
+    overflow: bool = False
+    # The memory that the client's cgroup and machine have left, if that is less than it needs.
+    room: int | None = None
 
 
 class Open(Message):
@@ -38,8 +43,20 @@ class Open(Message):
 
 
 class Find(Message):
-    """Become a holder of a name's segment. Answered by `Held`."""
+    """Become a holder of a name's segment. Answered by `Held`, `Granted`, or without `wait` by `Declined`."""
 
+    name: str
+    wait: bool = False
+    # A value that will not do.
+    other_than: SegmentId | None = None
+    # If there is no value, the right to build it will do.
+    build: bool = False
+
+
+class Lock(Message):
+    """Answered by `Granted`, or without `wait` by `Declined`."""
+
+    kind: LockKind
     name: str
     wait: bool = False
 
@@ -56,6 +73,7 @@ class Publish(Message):
     id: SegmentId
     name: str
     keep: Keep = 0.0
+    replace: bool = False
 
 
 class Unlink(Message):
@@ -75,12 +93,15 @@ class SetKeep(Message):
 class Status(Message):
     """Free what is dead, then answer with `Report`."""
 
+    # Give up the pool too.
+    make_room: bool = False
+
 
 class Stop(Message):
     """Answered by `Done`; the connection closes when the daemon has left."""
 
 
-Request = Create | Open | Find | Inspect | Publish | Unlink | SetKeep | Status | Stop
+Request = Create | Open | Find | Lock | Inspect | Publish | Unlink | SetKeep | Status | Stop
 
 
 class Held(Message):
@@ -89,6 +110,10 @@ class Held(Message):
     id: SegmentId
     # Of a new segment: how many bytes at the start are committed already, with stale contents.
     warm: int = 0
+
+
+class Granted(Message):
+    """Carries the descriptor of a lock file, already locked."""
 
 
 class Seen(Message):
@@ -119,7 +144,7 @@ class Failure(Message):
     message: str
 
 
-Reply = Held | Seen | Queued | Done | Declined | Report | Failure
+Reply = Held | Granted | Seen | Queued | Done | Declined | Report | Failure
 
 _ERRORS: dict[str, type[Exception]] = {
     "not_found": _errors.NotFoundError,

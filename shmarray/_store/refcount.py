@@ -18,7 +18,7 @@ A segment with none of them is *dead*, and these rules settle every race about t
 - Having locked, a client checks that the file is still under segments/: the daemon may have
   condemned it between the look and the lock.
 - A timed keep runs from `idle_since`, which the daemon stamps under the exclusive lock and each new
-  holder clears under its shared one. So the clock is right even if the daemon was dead meanwhile.
+  holder clears under its shared one. So a daemon's death can delay the clock, but never advance it.
 """
 
 import enum
@@ -89,11 +89,16 @@ def stop_idle_clock(fd: int, file_size: int, footer: trailer.Footer) -> None:
         trailer.write_idle_since(fd, file_size, 0.0)
 
 
-def survey(directory: Directory, segment: str, fd: int, footer: trailer.Footer | None) -> Verdict:
+def survey(directory: Directory, segment: str, footer: trailer.Footer | None) -> Verdict:
     """What keeps a segment that has no holder. DEAD is final only after `shut_out_holders`."""
-    if os.fstat(fd).st_nlink > 1:
+    if os.stat(f"segments/{segment}", dir_fd=directory.fd).st_nlink > 1:
         return Verdict.LINKED
     return Verdict.KEPT if _is_kept(directory, segment, footer) else Verdict.DEAD
+
+
+def hold_for_client(fd: int) -> None:
+    """The daemon locks a file before handing it over, so that there is no moment without a holder."""
+    locks.try_lock(fd, locks.SHARED)
 
 
 def shut_out_holders(fd: int) -> bool:

@@ -35,13 +35,13 @@ class Footer(NamedTuple):
     format_version: int
 
 
-def build(value: descriptor.Descriptor) -> bytes:
+def build(value: descriptor.Descriptor, name: str | None = None, keep: float = 0.0) -> bytes:
     """The trailer of a new segment, to be written at `value.size`."""
     text = descriptor.encode(value)
     # Aligned, so that the footer lies in one page and each write to it is whole or absent.
     text = text.ljust(round_up(value.size + len(text), _FOOTER.size) - value.size)
     flags = _REFERS_TO_OTHERS if value.refers else 0
-    return text + _FOOTER.pack(b"", 0.0, 0.0, len(text), flags, FORMAT_VERSION, _MAGIC)
+    return text + _FOOTER.pack((name or "").encode(), keep, 0.0, len(text), flags, FORMAT_VERSION, _MAGIC)
 
 
 def _parse_footer(tail: bytes, file_size: int) -> Footer | None:

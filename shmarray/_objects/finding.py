@@ -1,0 +1,108 @@
+"""`attach` and `get_or_create`."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shmarray._client import attachment, locks
+from shmarray._client import store as stores
+from shmarray._client.mapping import Mapping, Mode
+from shmarray._errors import ExistsError, NotFoundError, WaitTimeoutError
+from shmarray._objects import arguments, values
+from shmarray._objects.arguments import Keep
+from shmarray._objects.sharing import share
+from shmarray._store import names, protocol
+
+T = TypeVar("T")
+
+
+def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0, newer_than: object = None) -> Any:
+    """The value under `name`, with no copy.
+
+    `mode` is "r+" (writes are shared), "r" (read-only) or "c" (copy-on-write). `timeout` is how many seconds to
+    wait for the name: 0 raises `NotFoundError` at once, and None waits for ever. With `newer_than`, a held object
+    or an `Info.id`, only a value that has replaced that one will do.
+    """
+    names.encode(name)
+    arguments.check_mode(mode)
+    seconds, store = arguments.timeout_seconds(timeout), stores.current()
+    old = None if newer_than is None else _id_of(newer_than, name)
+    found = attachment.by_name(store, protocol.Find(name, seconds > 0, old), mode, time.monotonic() + seconds)
+    if isinstance(found, Mapping):
+        return values.rebuild(found)
+    what = f"no {'newer ' * bool(old)}value"
+    if seconds:
+        raise WaitTimeoutError(f"{what} was named {name!r} in the store {store.label} within {seconds:g} s")
+    if old:
+        raise NotFoundError(f"{what} is named {name!r} in the store {store.label}; pass a `timeout` to wait for one")
+    raise attachment.not_found(store, name)
+
+
+def _id_of(held: object, name: str) -> str:
+    if isinstance(held, str):
+        if not re.fullmatch("[0-9a-f]{32}", held):
+            raise ValueError(f"newer_than must be a held object or an Info.id, not {held[:80]!r}")
+        return held
+    value = values.value_of(held)
+    # The caller may hold what it gave to `share`, rather than what `share` gave back.
+    return (value.anchors or {}).get(name, value).id
+
+
+def get_or_create(
+    name: str,
+    factory: Callable[[], T],
+    *,
+    version: str | None = None,
+    keep: Keep = False,
+    mode: Mode = "r+",
+    timeout: float | None = None,
+) -> T:
+    """Attach `name`, or have exactly one of the concurrent callers run `factory()` and share its result.
+
+    The others wait, for `timeout` seconds at most, and one of them takes over if the builder dies or raises.
+    If `version` is given, a stored value of any other version is rebuilt and replaced.
+    """
+    arguments.naming(name, keep)
+    names.encode(name)
+    arguments.check_version(version)
+    arguments.check_mode(mode)
+    if not callable(factory):
+        raise TypeError(f"factory must be a function that makes the value, not {type(factory).__name__}")
+    seconds, store = arguments.timeout_seconds(timeout), stores.current()
+    locks.refuse_if_owned(store, "build", name, f"the factory of {name!r} asked for {name!r}")
+    until = time.monotonic() + seconds
+    request = protocol.Find(name, wait=seconds > 0, build=True)
+    while isinstance(found := attachment.by_name(store, request, mode, until), Mapping):
+        if version in (None, found.descriptor.version):
+            return values.rebuild(found)  # type: ignore[no-any-return]
+        request.other_than = found.id
+        # The old value must be free to go while the new one is built.
+        del found
+    if found is None:
+        if seconds:
+            raise WaitTimeoutError(f"another caller was still building {name!r} after {seconds:g} s")
+        raise NotFoundError(f"another caller is building {name!r}; pass a `timeout` to wait for it")
+    try:
+        locks.own(store, "build", name, found)
+        return _publish(factory(), name, version, keep, mode, replace=request.other_than is not None)
+    finally:
+        locks.release(found)
+
+
+def _publish(obj: T, name: str, version: str | None, keep: Keep, mode: Mode, replace: bool) -> T:
+    twin: T
+    try:
+        twin = share(obj, name=name, keep=keep, version=version, replace=replace)
+    except ExistsError:
+        # Somebody used plain `share` meanwhile. Theirs stands if it will do.
+        found = attachment.by_name(stores.current(), protocol.Find(name), mode, math.inf)
+        if isinstance(found, Mapping) and version in (None, found.descriptor.version):
+            twin = values.rebuild(found)
+            return twin
+        twin = share(obj, name=name, keep=keep, version=version, replace=True)
+    value = values.value_of(twin)
+    if mode != "r+" or value.mode != "r+":
+        twin = values.rebuild(attachment.by_id(value.store, value.id, mode, through_hold=False))
+    return twin
