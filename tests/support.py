@@ -20,8 +20,12 @@ from shmarray._client import store as stores
 from shmarray._store import launch, protocol
 
 MIB = 1 << 20
-PROGRAMS = Path(__file__).parent / "programs"
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
 START_METHODS = ("fork", "spawn", "forkserver")
+# So that the test, a Python parent, does not guard the command's tickets. `exit` keeps the shell from exec'ing.
+UNDER_A_SHELL = ("sh", "-c", '"$@"; exit $?', "sh")
+FEW_DESCRIPTORS = ("sh", "-c", 'ulimit -n 64 && exec "$@"', "sh")
 PRELUDE = "import os, signal, sys\nfrom datetime import timedelta\nimport numpy as np, shmarray as sa\n"
 
 

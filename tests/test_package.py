@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.support import run
+from tests.support import ROOT, run
 
-ROOT = Path(__file__).parent.parent
 ERRORS = {
     "NotFoundError": FileNotFoundError,
     "ExistsError": FileExistsError,

@@ -82,6 +82,7 @@ def test_constructors_agree_with_numpy(shape, order):
 
 def test_full_broadcasts_and_takes_records():
     assert sa.full((2, 3), [1, 2, 3]).tolist() == [[1, 2, 3]] * 2
+    assert sa.full(2, [[1, 2]]).tolist() == [1, 2]
     assert sa.full(2, (1, 2.5), "i4,f8").tolist() == [(1, 2.5)] * 2
     assert sa.full(1, [1, 2], "int8x2").tolist() == [[1, 2]]
     assert sa.full(2, "zeros").tolist() == ["zeros"] * 2

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -68,10 +69,19 @@ def test_put_refuses_what_is_no_whole_npy_file(tmp_path):
 def test_a_failed_get_leaves_the_old_file(tmp_path):
     target = tmp_path / "old.npy"
     target.write_text("old")
-    held = sa.zeros(1, "bfloat16", name="x")
+    held = sa.zeros(1, [("a", ml_dtypes.bfloat16)], name="x")
     assert str(held.dtype) in refused("get", "x", target)
     assert "nothing is named 'y'" in refused("get", "y", target)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_get_keeps_the_mode_of_the_file_that_it_replaces(tmp_path):
+    target = tmp_path / "old.npy"
+    target.touch(0o600)
+    held = sa.full(1, 3, name="x")
+    cli("get", "x", target)
+    assert (np.load(target), target.stat().st_mode & 0o777) == (held, 0o600)
+    assert refused("get", "x", tmp_path / "absent" / "new.npy").endswith("absent'\n")
 
 
 def test_ls_and_info_show_what_is_stored():

@@ -1,6 +1,5 @@
 import contextlib
 import mmap
-import os
 import re
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from shmarray._os import memory
+from shmarray._cli.findings import can_collapse
 from tests.support import MIB, entries, no_huge_pages, python, store_path, wait_until
 
 PAGES = pytest.mark.parametrize("pages", [contextlib.nullcontext, no_huge_pages])
@@ -20,19 +19,9 @@ def huge_bytes(array):
     return 1024 * int(re.search(r"ShmemPmdMapped: +(\d+)", region)[1])
 
 
-def kernel_collapses():
-    with open(os.memfd_create("probe"), "r+b", buffering=0) as file:
-        file.truncate(memory.HUGE_PAGE)
-        file.write(b"x")
-        with mmap.mmap(-1, 2 * memory.HUGE_PAGE) as room:
-            address = memory.round_up(memory.address_of(room), memory.HUGE_PAGE)
-            memory.map_over(address, memory.HUGE_PAGE, file.fileno(), memory.SHARED)
-            return memory.collapse(address, memory.HUGE_PAGE)
-
-
 @pytest.mark.parametrize("mode", ["r+", "r", "c"])
 def test_large_arrays_are_attached_as_huge_pages(mode):
-    if not kernel_collapses():
+    if not can_collapse():
         pytest.skip("this kernel does not collapse shared memory")
     sa.share(np.ones(16 * MIB + 5, "u1"), name="x", keep=True)
     assert huge_bytes(sa.attach("x", mode=mode)) >= 8 * MIB
@@ -41,7 +30,7 @@ def test_large_arrays_are_attached_as_huge_pages(mode):
 
 def test_without_collapse_the_pages_are_small():
     with no_huge_pages():
-        assert not kernel_collapses()
+        assert not can_collapse()
         assert huge_bytes(sa.share(np.ones(16 * MIB, "u1"))) == 0
 
 

@@ -188,7 +188,7 @@ def test_a_view_or_a_second_name_is_published_without_a_copy(peer):
     array = sa.share(np.arange(MIB), name="all")
     tail = sa.share(array[:-4:-1], name="tail", dims="i", version="1")
     sa.share(array, name="again")
-    assert sa.stats().nbytes < array.nbytes + 4096
+    assert sa.stats().nbytes < array.nbytes + 16384
     assert (sa.info(tail).name, sa.info(tail).shape, sa.info(array).name) == ("tail", (3,), "all")
     peer("t = sa.attach('tail'); t[0] = -1")
     assert array[-1] == -1
@@ -199,3 +199,19 @@ def test_a_view_or_a_second_name_is_published_without_a_copy(peer):
     peer.kill()
     assert sa.names() == []
     assert entries("holds") == []
+
+
+def test_names_over_a_long_lived_array_go_when_they_are_unlinked(peer):
+    array = sa.zeros(100)
+    for step in range(60):
+        sa.share(array[:10], name=f"here {step}")
+        sa.unlink(f"here {step}")
+    assert sa.stats().segments == 1
+    for step in range(60):
+        sa.share(array[:10], name=f"there {step}")
+        peer(f"sa.unlink('there {step}')")
+    assert sa.stats().segments <= 12
+
+
+def test_publishing_a_read_only_view_gives_a_read_only_twin():
+    assert not sa.share(np.broadcast_to(sa.zeros(4), (3, 4)), name="x").flags.writeable

@@ -13,7 +13,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import shmarray as sa
 from shmarrayd.lapses import TICKET_GRACE
-from tests.support import MIB, START_METHODS, entries, program, python, store_path, wait_until_freed
+from tests.support import (
+    MIB,
+    START_METHODS,
+    UNDER_A_SHELL,
+    entries,
+    program,
+    python,
+    store_path,
+    wait_until_freed,
+)
 
 SEND = "from multiprocessing.reduction import ForkingPickler; message = bytes(ForkingPickler.dumps({}))"
 
@@ -104,8 +113,7 @@ def test_a_ticket_stands_while_its_sender_or_the_parent_lives_and_then_lapses(ne
 
 
 def test_a_shell_is_no_guardian_and_a_lapsed_reference_says_why():
-    # `; true` keeps the shell from replacing itself with Python.
-    message = python(SEND.format("sa.zeros(1)") + "; print(message.hex())", wrapper=("sh", "-c", '"$@"; true', "sh"))
+    message = python(SEND.format("sa.zeros(1)") + "; print(message.hex())", wrapper=UNDER_A_SHELL)
     assert len(entries("holds")) == 1
     wait_until_freed()
     with pytest.raises(sa.NotFoundError, match="exited before it was received"):
@@ -147,3 +155,9 @@ def test_a_ref_is_refused_for_private_memory_or_for_ever():
         sa.ref(np.ones(1))
     with pytest.raises(ValueError, match="timedelta"):
         sa.ref(sa.zeros(1), keep=True)
+
+
+def test_a_message_that_cannot_be_pickled_holds_nothing():
+    with pytest.raises(TypeError, match="generator"):
+        ForkingPickler.dumps((sa.zeros(1, name="x"), (_ for _ in ())))
+    assert not sa.exists("x")

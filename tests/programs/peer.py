@@ -1,8 +1,10 @@
 """The other end of `support.Peer`."""
 
 import ast
+import pickle
 import signal
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 
 def announce_when_queued():
@@ -27,7 +29,7 @@ def evaluate(code):
 
 # A shell ignores it for background jobs, and a test run may be one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-namespace = {"announce_when_queued": announce_when_queued}
+namespace = {"ForkingPickler": ForkingPickler, "pickle": pickle, "announce_when_queued": announce_when_queued}
 exec(sys.argv[1], namespace)
 for line in sys.stdin:
     print(repr(evaluate(ast.literal_eval(line))), flush=True)

@@ -1,0 +1,221 @@
+"""Random operations from many processes, under random SIGKILLs. It ends by itself, and fails on any fault."""
+
+import argparse
+import contextlib
+import mmap
+import os
+import pickle
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+import zlib
+from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+import psutil
+
+import shmarray as sa
+from shmarray._client import store
+
+NAMES = [f"name/{index}" for index in range(24)]
+SIZES = [16, 16, 600, 4000, 9000, 20_000] * 4 + [300_000]
+HANG_SECONDS = 30
+# One kill in this many is the daemon's.
+DAEMON_SHARE = 10
+# The daemon is spared after this share of the kills, so that one process's memory can be followed.
+DAEMON_SPARED_FROM = 0.5
+DONE, CORRUPT, ERRORS = range(3)
+
+
+def make(rng):
+    array = np.arange(rng.choice(SIZES), dtype=np.int64) * rng.getrandbits(32)
+    array[0] = zlib.crc32(array[1:])
+    return array
+
+
+class Worker:
+    def __init__(self, seed, counters, mailbox, lock_owner):
+        self.rng, self.counters, self.mailbox, self.lock_owner = random.Random(seed), counters, mailbox, lock_owner
+        self.held = []
+
+    def verify(self, array):
+        self.counters[CORRUPT] += array[0] != zlib.crc32(array[1:])
+        return array
+
+    def hold(self, array):
+        self.held.append(self.verify(array))
+        if len(self.held) > 4:
+            self.drop(None)
+
+    def keep(self):
+        return self.rng.choice([False, False, False, True, timedelta(milliseconds=50)])
+
+    def share(self, name):
+        self.hold(sa.share(make(self.rng), name=name, keep=self.keep(), replace=self.rng.random() < 0.5))
+
+    def rename(self, name):
+        if self.held:
+            self.hold(sa.share(self.rng.choice(self.held), name=name, replace=True))
+
+    def attach(self, name):
+        self.hold(sa.attach(name, mode=self.rng.choice(["r+", "r", "c"]), timeout=self.rng.choice([0, 0, 0.002])))
+
+    def get_or_create(self, name):
+        self.hold(sa.get_or_create(name, lambda: make(self.rng), version=self.rng.choice([None, "1", "2"])))
+
+    def drop(self, _):
+        if self.held:
+            self.verify(self.held.pop(self.rng.randrange(len(self.held))))
+
+    def zeros(self, _):
+        self.counters[CORRUPT] += sa.zeros(self.rng.choice(SIZES)).any()
+
+    def send(self, _):
+        if self.held:
+            message = ForkingPickler.dumps(self.rng.choice(self.held))
+            try:
+                self.mailbox[0].send(message, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                self.hold(pickle.loads(message))
+
+    def receive(self, _):
+        with contextlib.suppress(BlockingIOError):
+            self.hold(pickle.loads(self.mailbox[1].recv(4096, socket.MSG_DONTWAIT)))
+
+    def lock(self, _):
+        with sa.lock("the lock"):
+            self.lock_owner[0] = os.getpid()
+            os.sched_yield()
+            self.counters[CORRUPT] += self.lock_owner[0] != os.getpid()
+
+    def unlink(self, name):
+        sa.unlink(name)
+
+    def set_keep(self, name):
+        sa.set_keep(name, self.keep())
+
+    def look(self, name):
+        if sa.exists(name) and self.rng.random() < 0.1:
+            self.counters[CORRUPT] += sa.info(name).shape[0] not in SIZES
+
+    def run(self):
+        # Losing a race for a name is part of the game. A lost reference in transit is not.
+        racing = (self.share, self.attach, self.unlink, self.set_keep, self.look)
+        others = (self.rename, self.get_or_create, self.drop, self.zeros, self.send, self.receive, self.lock)
+        while True:
+            operation = self.rng.choice((*racing, *others, self.share, self.attach, self.drop))
+            expected = (sa.NotFoundError, sa.ExistsError, sa.WaitTimeoutError) if operation in racing else ()
+            try:
+                with contextlib.suppress(*expected):
+                    operation(self.rng.choice(NAMES))
+            except Exception:
+                traceback.print_exc()
+                self.counters[ERRORS] += 1
+            self.counters[DONE] += 1
+
+
+def supervise(options, counters, results):
+    """Runs in a process of its own: as the workers' parent, it guards their tickets until it exits."""
+    rng, mailbox = random.Random(options.seed), socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    lock_owner = np.frombuffer(mmap.mmap(-1, 8), np.int64)
+    sa.zeros(1)
+
+    def start(index):
+        seed = rng.getrandbits(64)
+        if not (pid := os.fork()):
+            try:
+                Worker(seed, counters[index], mailbox, lock_owner).run()
+            finally:
+                os._exit(1)
+        return pid
+
+    def end(pid):
+        os.kill(pid, signal.SIGKILL)
+        results["errors"] += os.waitpid(pid, 0)[1] != signal.SIGKILL
+
+    workers = [start(index) for index in range(options.processes)]
+    progress = [(0, time.monotonic())] * options.processes
+    memory = []
+    try:
+        while results["kills"] < options.kills or counters[:, DONE].sum() < options.operations:
+            time.sleep(rng.uniform(0, 0.02))
+            for index, (done, since) in enumerate(progress):
+                if counters[index, DONE] != done:
+                    progress[index] = counters[index, DONE], time.monotonic()
+                elif time.monotonic() - since > HANG_SECONDS:
+                    results["hangs"] += 1
+                    return
+            share = results["kills"] / options.kills
+            if share >= 1 or counters[:, DONE].sum() < share * options.operations:
+                continue
+            daemon = sa.stats().daemon_pid
+            if share >= DAEMON_SPARED_FROM and daemon:
+                memory.append(psutil.Process(daemon).memory_info().rss)
+            if share < DAEMON_SPARED_FROM and daemon and rng.random() < 1 / (DAEMON_SHARE * DAEMON_SPARED_FROM):
+                os.kill(daemon, signal.SIGKILL)
+                results["daemon_kills"] += 1
+            else:
+                index = rng.randrange(options.processes)
+                end(workers[index])
+                workers[index] = start(index)
+            results["kills"] += 1
+        results["early_memory"], results["late_memory"] = memory[len(memory) // 5], memory[-1]
+    finally:
+        for pid in workers:
+            end(pid)
+
+
+def bytes_left():
+    """In the directory itself, once the last tickets have had time to lapse."""
+    for name in sa.names():
+        with contextlib.suppress(sa.NotFoundError):
+            sa.unlink(name)
+    folders = [os.path.join(store.current().path, part) for part in ("segments", "pool", "holds", "names", "locks")]
+    deadline = time.monotonic() + HANG_SECONDS
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            entries = [entry for folder in filter(os.path.isdir, folders) for entry in os.scandir(folder)]
+            if not entries or time.monotonic() > deadline:
+                return sum(max(1, entry.stat(follow_symlinks=False).st_size) for entry in entries)
+        time.sleep(0.1)
+
+
+def main(options):
+    os.environ["SHMARRAY_STORE"] = f"soak-{os.getpid()}"
+    counters = np.frombuffer(mmap.mmap(-1, 24 * options.processes), np.int64).reshape(-1, 3)
+    fields = np.dtype([(f, "i8") for f in ("kills", "daemon_kills", "hangs", "errors", "early_memory", "late_memory")])
+    results = np.frombuffer(mmap.mmap(-1, fields.itemsize), fields)[0]
+    started = time.monotonic()
+    if not (supervisor := os.fork()):
+        try:
+            supervise(options, counters, results)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    status = os.waitpid(supervisor, 0)[1]
+    results["errors"] += status != 0
+    seconds, left = time.monotonic() - started, bytes_left()
+    subprocess.run([sys.executable, "-m", "shmarray", "daemon", "stop"], stdout=subprocess.DEVNULL, check=True)
+    done, corrupt, errors = counters.sum(axis=0)
+    errors += results["errors"]
+    early, late = results["early_memory"] / 2**20, results["late_memory"] / 2**20
+    print(
+        f"{options.processes} processes, {done} operations, {results['kills']} kills "
+        f"({results['daemon_kills']} of the daemon), {seconds:.0f} s\n"
+        f"{corrupt} corrupt reads, {errors} errors, {results['hangs']} hangs, {left} bytes left\n"
+        f"the daemon's memory over the last two fifths: {early:.1f} MiB, then {late:.1f} MiB"
+    )
+    return bool(corrupt or errors or results["hangs"] or left or late > early + 1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    for flag, default in {"processes": 8, "operations": 100_000, "kills": 1000, "seed": 0}.items():
+        parser.add_argument(f"--{flag}", type=int, default=default, metavar="N", help=f"default: {default}")
+    sys.exit(main(parser.parse_args()))

@@ -1,0 +1,67 @@
+"""What released versions stored and sent. Add files here; never change or remove one."""
+
+import contextlib
+import json
+import os
+import socket
+from datetime import date, timedelta
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import shmarray as sa
+from shmarray._client import attachment, connection, store
+from shmarray._objects import values
+from shmarray._store import descriptor, protocol, trailer
+from tests.support import entries, run, store_path
+
+HERE = Path(__file__).parent
+
+
+def unpack(archive):
+    store_path().mkdir(0o700)
+    run("tar", "--no-same-owner", "-mxzf", HERE / archive, "-C", store_path())
+
+
+def test_a_format_1_store_opens_whole():
+    unpack("store-1.tar.gz")
+    assert sa.names() == ["empty", "timed", "train/特徴", "view"]
+    features, info = sa.attach("train/特徴"), sa.info("train/特徴")
+    assert (features.tolist(), features.dtype, features.strides) == ([[0, 2, 4], [1, 3, 5]], ">i2", (2, 4))
+    assert (info.dims, info.version, info.keep) == (("row", "column"), "v1", True)
+    features[0, 1] = 20
+    assert sa.attach("view").tolist() == [3, 20]
+    assert (sa.attach("empty").shape, sa.attach("empty").dtype) == ((0, 2), "<f4")
+    record = sa.attach("timed")
+    assert record.dtype == np.dtype([("a", "u1"), ("b", ml_dtypes.bfloat16, (2,)), ("c", "<M8[D]")], align=True)
+    assert (record["a"][0], record["b"].tolist(), record["c"].tolist()) == (1, [[0.5, 2]], [date(2020, 1, 2)])
+    assert sa.info("timed").keep == timedelta(days=1)
+    for name in sa.names():
+        sa.unlink(name)
+    held = {}
+    for entry in entries("holds"):
+        segment, kind, *_ = entry.split(".")
+        if kind != "part":
+            held[kind] = values.rebuild(attachment.by_id(store.current(), segment, "r", through_hold=False)).tolist()
+            (store_path() / "holds" / entry).unlink()
+    assert held == {"linger": 7, "ticket": [9, 9]}
+
+
+def test_the_daemon_answers_format_1_messages():
+    connection.ensure_daemon(store.current())
+    segment = ""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client, contextlib.ExitStack() as files:
+        client.connect(str(store_path() / "daemon.sock"))
+        for line in (HERE / "messages-1.jsonl").read_text().splitlines():
+            step = json.loads(line.replace("$id", segment))
+            client.send(json.dumps(step["send"]).encode())
+            packet, fds, *_ = socket.recv_fds(client, protocol.MAX_MESSAGE, 4)
+            for fd in fds:
+                files.callback(os.close, fd)
+            reply = json.loads(packet)
+            assert (reply.items() >= step["expect"].items(), len(fds)) == (True, step.get("files", 0)), (step, reply)
+            assert json.loads(protocol.encode(protocol.decode_reply(packet))) == reply
+            if step["send"]["op"] == "create" and fds:
+                segment = reply["id"]
+                os.pwrite(fds[0], trailer.build(descriptor.Descriptor("later", 0, 0, [], 0.0, 1)), 0)

@@ -1,0 +1,197 @@
+"""One role, one fault, at every moment of the role's protocol. Prints how many moments there were.
+
+The moments come from `sys.setprofile`, so the product needs no hooks. A signal strikes after each system
+call. KeyboardInterrupt strikes wherever Python could raise it: on entering a function, and after a C call.
+"""
+
+import contextlib
+import gc
+import itertools
+import os
+import pickle
+import signal
+import sys
+from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+
+import shmarray as sa
+from tests.support import entries, wait_until
+
+SYSTEM_MODULES = ("posix", "fcntl", "_socket", "_io", "select")
+DATA = np.arange(20_000)
+
+
+def is_system_call(function):
+    owner = getattr(function, "__objclass__", type(function.__self__))
+    modules = {function.__module__, *(kind.__module__ for kind in owner.__mro__)}
+    return not modules.isdisjoint(SYSTEM_MODULES) and function.__name__ not in ("fileno", "getpid", "geteuid")
+
+
+def strike_at(moment, fault, package="shmarray", only=is_system_call):
+    """Arm the fault. The returned list is empty until it strikes."""
+    moments, struck = itertools.count(), []
+
+    def profile(frame, event, function):
+        if not frame.f_globals.get("__name__", "").startswith(package) or frame.f_code.co_name == "__del__":
+            return
+        if fault == "KeyboardInterrupt":
+            # A generator is also entered when it is being freed, and an exception there goes nowhere.
+            counts = event == "c_return" or (event == "call" and not frame.f_code.co_flags & 0x20)
+        else:
+            counts = event == "c_return" and only(function)
+        if counts and next(moments) == moment:
+            sys.setprofile(None)
+            struck.append(True)
+            if fault == "KeyboardInterrupt":
+                raise KeyboardInterrupt
+            os.kill(os.getpid(), getattr(signal, fault))
+
+    sys.setprofile(profile)
+    return struck
+
+
+class Role:
+    """`act` runs in the victim. `bystand` must pass while it is stopped or dead, `check` once it is out of the way."""
+
+    def prepare(self):
+        pass
+
+    def bystand(self):
+        with contextlib.suppress(sa.NotFoundError):
+            assert np.array_equal(sa.attach("x"), DATA)
+        assert sa.full(1, 1, name="bystander")[0] == 1
+
+    def check(self):
+        assert sa.names() == []
+        assert sa.stats().segments == 0
+
+
+class Creator(Role):
+    def act(self):
+        first = sa.share(DATA, name="x")
+        sa.share(first[:], name="alias", version="1")
+        sa.share(DATA, name="x", replace=True)
+
+
+class Attacher(Role):
+    def prepare(self):
+        sa.share(DATA, name="x", keep=timedelta(hours=1))
+
+    def act(self):
+        assert np.array_equal(sa.attach("x"), DATA)
+        sa.info("x")
+
+    def check(self):
+        assert np.array_equal(sa.attach("x"), DATA)
+        sa.set_keep("x", False)
+        super().check()
+
+
+class Sender(Role):
+    def prepare(self):
+        sa.share(DATA, name="x", keep=True)
+
+    def act(self):
+        ForkingPickler.dumps(sa.attach("x"))
+
+    def check(self):
+        # A ticket that was made stands for as long as this process, the sender's parent.
+        assert sa.use_count("x") == 0
+        sa.unlink("x")
+        assert sa.stats().segments == len(entries("holds"))
+
+
+class Receiver(Role):
+    def prepare(self):
+        self.message = ForkingPickler.dumps(sa.share(DATA, name="x"))
+
+    def act(self):
+        assert np.array_equal(pickle.loads(self.message), DATA)
+
+    def check(self):
+        if entries("holds"):
+            assert np.array_equal(pickle.loads(self.message), DATA)
+        super().check()
+
+
+class Builder(Role):
+    def act(self):
+        sa.get_or_create("x", DATA.copy)
+
+    def bystand(self):
+        super().bystand()
+        with contextlib.suppress(sa.WaitTimeoutError):
+            assert np.array_equal(sa.get_or_create("x", DATA.copy, timeout=0.01), DATA)
+
+    def check(self):
+        assert sa.get_or_create("x", lambda: np.full(1, -1), timeout=60)[0] == -1
+        super().check()
+
+
+class LockOwner(Role):
+    def prepare(self):
+        sa.share(DATA, name="x", keep=True)
+
+    def act(self):
+        with sa.lock("x"):
+            pass
+
+    def check(self):
+        with sa.lock("x", timeout=60):
+            sa.unlink("x")
+        super().check()
+
+
+def interrupt(role, moment):
+    """The victim goes on living, so whatever it leaked would show."""
+    struck = strike_at(moment, "KeyboardInterrupt")
+    try:
+        role.act()
+        assert not struck, "the interrupt was swallowed"
+    except KeyboardInterrupt:
+        pass
+    sys.setprofile(None)
+    role.bystand()
+    return bool(struck)
+
+
+def send_signal(role, moment, fault):
+    if not (victim := os.fork()):
+        try:
+            strike_at(moment, fault)
+            role.act()
+            os._exit(0)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+    status = os.waitpid(victim, os.WUNTRACED)[1]
+    struck = os.WIFSTOPPED(status) or os.WIFSIGNALED(status)
+    role.bystand()
+    if os.WIFSTOPPED(status):
+        os.kill(victim, signal.SIGCONT)
+        status = os.waitpid(victim, 0)[1]
+    assert status in (0, signal.SIGKILL), status
+    return struck
+
+
+def main(role, fault):
+    # Without the collector, memory that only a cycle holds shows up as a leak.
+    gc.disable()
+    role.prepare(), role.act(), role.bystand(), role.check()
+    for moment in itertools.count():
+        role.prepare()
+        try:
+            struck = interrupt(role, moment) if fault == "KeyboardInterrupt" else send_signal(role, moment, fault)
+            role.check()
+        except BaseException:
+            print(f"at moment {moment}", file=sys.stderr)
+            raise
+        if not struck:
+            wait_until(lambda: not entries("locks"))
+            return moment
+
+
+if __name__ == "__main__":
+    print(main(globals()[sys.argv[1]](), sys.argv[2]))
