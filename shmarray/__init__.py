@@ -12,8 +12,12 @@ if _sys.platform != "linux":
 # Type checkers take this name as true. Importing `typing` would slow the daemon's start and `--help`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from shmarray import sparse as sparse
+    from shmarray import torch as torch
     from shmarray._arrays.copying import copy_into as copy_into
     from shmarray._arrays.views import view as view
+    from shmarray._containers.shared_list import SharedList as SharedList
+    from shmarray._containers.vector import Vector as Vector
     from shmarray._errors import CudaError as CudaError
     from shmarray._errors import DaemonError as DaemonError
     from shmarray._errors import Error as Error
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     from shmarray._errors import FormatError as FormatError
     from shmarray._errors import MismatchError as MismatchError
     from shmarray._errors import NotFoundError as NotFoundError
+    from shmarray._errors import PrivateCopyWarning as PrivateCopyWarning
     from shmarray._errors import StoreFullError as StoreFullError
     from shmarray._errors import WaitTimeoutError as WaitTimeoutError
     from shmarray._objects.constructors import empty as empty
@@ -41,26 +46,32 @@ if TYPE_CHECKING:
     from shmarray._objects.inspection import unlink as unlink
     from shmarray._objects.inspection import use_count as use_count
     from shmarray._objects.locking import lock as lock
+    from shmarray._objects.references import Ref as Ref
+    from shmarray._objects.references import ref as ref
     from shmarray._objects.sharing import share as share
-    from shmarray._objects.transit import Ref as Ref
-    from shmarray._objects.transit import ref as ref
 else:
     _EXPORTS = {
         "_arrays.copying": "copy_into",
         "_arrays.views": "view",
+        "_containers.shared_list": "SharedList",
+        "_containers.vector": "Vector",
         "_errors": "CudaError DaemonError Error ExistsError FormatError MismatchError NotFoundError "
-        "StoreFullError WaitTimeoutError",
+        "PrivateCopyWarning StoreFullError WaitTimeoutError",
         "_objects.constructors": "empty empty_like empty_shared full zeros",
         "_objects.inspection": "Info Stats exists info is_shared names set_keep stats unlink use_count",
         "_objects.finding": "attach get_or_create",
         "_objects.locking": "lock",
+        "_objects.references": "Ref ref",
         "_objects.sharing": "share",
-        "_objects.transit": "Ref ref",
     }
     _HOMES = {name: module for module, exported in _EXPORTS.items() for name in exported.split()}
+    # Not in `__all__`: they need extras.
+    _SUBMODULES = ("sparse", "torch")
     __all__ = list(_HOMES)
 
     def __getattr__(name):
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"shmarray.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'shmarray' has no attribute {name!r}")
         found = globals()[name] = getattr(_importlib.import_module(f"shmarray.{_HOMES[name]}"), name)

@@ -53,3 +53,9 @@ class CudaError(Error, RuntimeError):
     """A GPU was asked for and cannot be used."""
 
     __module__ = "shmarray"
+
+
+class PrivateCopyWarning(UserWarning):
+    """Much of a shared object is not arrays, and each process gets its own copy of that."""
+
+    __module__ = "shmarray"

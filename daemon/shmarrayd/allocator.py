@@ -31,30 +31,43 @@ class Allocator:
 
     def allocate(self, request: protocol.Create) -> tuple[str, File, int]:
         """The id, a held file, and how many bytes at its start are warm."""
-        size = memory.round_up(request.size, memory.PAGE)
+        charge = memory.round_up(request.charge or request.size, memory.PAGE)
         reusable = min(request.reusable, request.size - trailer.SMALLEST)
         if reusable >= SMALLEST:
             # What this client dropped a moment ago may be just what it needs.
             self._reaper.catch_up()
-        if self._segments.nbytes + self._pool.nbytes + size > self.capacity:
-            self.make_room()
-            self._measure()
-        allowed = self.capacity
-        if request.room is not None and self._fixed is None:
-            allowed = min(allowed, self._segments.nbytes + request.room)
-        if self._segments.nbytes + size > allowed:
-            raise self._full(request.size, allowed)
+        self._admit(charge, request.room)
+        if request.charge is not None:
+            # It cannot move later, so it stays in /dev/shm only if that has room for a large one.
+            request.overflow = request.overflow or not self._fits(min(request.size, self.capacity) // 4)
         spare = self._pool.take(reusable, lambda spare: self._suits(request, spare.memory is not None, spare.committed))
         overflow = self._must_overflow(request) if spare is None else spare.memory is not None
         warm = 0 if spare is None else min(spare.committed, reusable)
         warm -= warm % (memory.HUGE_PAGE if warm >= memory.HUGE_PAGE else memory.PAGE)
         try:
-            return *self._segments.create(request.size, overflow, spare, warm), warm
+            segment, file = self._segments.create(request.size, overflow, spare, warm)
         except OSError as error:
             if error.errno in _NO_ROOM:
                 path = self._segments.directory.path
                 raise StoreFullError(f"cannot make a segment in {path!r}: {error.strerror}; see `df -i`") from None
             raise
+        self._segments.charge(segment, charge)
+        return segment, file, warm
+
+    def grow(self, request: protocol.Grow) -> None:
+        if (more := request.charge - self._segments.charges[request.id]) > 0:
+            self._admit(more, request.room)
+        self._segments.charge(request.id, request.charge)
+
+    def _admit(self, size: int, room: int | None) -> None:
+        if self._segments.nbytes + self._pool.nbytes + size > self.capacity:
+            self.make_room()
+            self._measure()
+        allowed = self.capacity
+        if room is not None and self._fixed is None:
+            allowed = min(allowed, self._segments.nbytes + room)
+        if self._segments.nbytes + size > allowed:
+            raise self._full(size, allowed)
 
     def make_room(self) -> None:
         self._reaper.settle()
@@ -68,7 +81,7 @@ class Allocator:
 
     def _must_overflow(self, request: protocol.Create) -> bool:
         if not request.overflow:
-            if self._fits(request.size):
+            if self._fits(request.charge or request.size):
                 return False
             self._reaper.settle()
             self._pool.finish_freeing()
@@ -100,7 +113,7 @@ class Allocator:
     def _committed(self) -> int:
         """What a client has yet to commit is still counted as available, and must not count twice."""
         total = self._segments.nbytes
-        for segment, size in self._segments.sizes.items():
+        for segment, size in self._segments.charges.items():
             if size >= memory.HUGE_PAGE:
                 with self._segments.open(segment) as file:
                     total -= max(0, size - 512 * os.fstat(file.fileno()).st_blocks)
@@ -118,7 +131,7 @@ class Allocator:
     def _largest(self) -> str:
         segments = self._segments
         files = {}
-        for segment in heapq.nlargest(3, segments.sizes, key=segments.sizes.__getitem__):
+        for segment in heapq.nlargest(3, segments.charges, key=segments.charges.__getitem__):
             with segments.open(segment) as file:
                 files[segment] = procfs.file_identity(file.fileno())
         holders = procfs.mappers(files.values())
@@ -130,7 +143,7 @@ class Allocator:
             if not pids:
                 why = "kept" if named and footer and footer.keep else "in transit or held out of sight"
             label = repr(footer.name) if named and footer else "unnamed"
-            described.append(f"{label}, {sizes.show(segments.sizes[segment])}, {why}")
+            described.append(f"{label}, {sizes.show(segments.charges[segment])}, {why}")
         return "; ".join(described)
 
 

@@ -3,10 +3,12 @@
 The owner's open file is the lock, so its death releases it and the daemon's does not.
 """
 
+import errno
 import functools
 import os
 import time
 
+from shmarray._errors import StoreFullError
 from shmarray._os import locks
 from shmarray._os.files import File
 from shmarray._store import names
@@ -39,7 +41,12 @@ class Locks:
         self._waiters.wake(entry)
         if self._is_taken(entry):
             return None
-        file = self._directory.open(f"locks/{entry}", "a+")
+        try:
+            file = self._directory.open(f"locks/{entry}", "a+")
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StoreFullError(f"cannot make a lock in {self._directory.path!r}; see `df -i`") from None
+            raise
         self.entries.add(entry)
         return file if locks.try_lock(file.fileno(), locks.EXCLUSIVE) else None
 

@@ -96,7 +96,7 @@ class Pool:
 
     def _free(self, file: File) -> None:
         """Close an unlinked file."""
-        if os.fstat(file.fileno()).st_size >= _SLOW_TO_FREE:
+        if 512 * os.fstat(file.fileno()).st_blocks >= _SLOW_TO_FREE:
             thread = threading.Thread(target=file.close)
             try:
                 thread.start()

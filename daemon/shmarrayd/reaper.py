@@ -4,11 +4,12 @@ import functools
 import math
 import os
 import time
+from collections.abc import Callable
 
 from shmarray._os import procfs
 from shmarray._store.refcount import Verdict
 from shmarrayd.lapses import Lapses
-from shmarrayd.loop import Callback, Loop
+from shmarrayd.loop import Loop
 from shmarrayd.segments import Segments
 from shmarrayd.watcher import SECOND_LOOKS
 
@@ -20,7 +21,7 @@ _MOST_PIDFDS = 8
 
 
 class Reaper:
-    def __init__(self, loop: Loop, segments: Segments, lapses: Lapses, catch_up: Callback) -> None:
+    def __init__(self, loop: Loop, segments: Segments, lapses: Lapses, catch_up: Callable[[], bool]) -> None:
         self.catch_up = catch_up
         self._loop = loop
         self._segments = segments
@@ -44,8 +45,7 @@ class Reaper:
 
     def settle(self) -> None:
         """Free now whatever has died."""
-        self.catch_up()
-        for segment in list(self._doubtful):
+        for segment in list(self._doubtful if self.catch_up() else self._segments.sizes):
             self._judge(segment)
 
     def is_live(self, segment: str) -> bool:

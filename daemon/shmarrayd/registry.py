@@ -49,6 +49,7 @@ class Registry:
             hold_added=self._reaper.review_holds,
             entry_removed=self._check_directory,
             missed_events=self._look_at_everything,
+            urgent_poll=self._locks.sweep,
             urgent=lambda: self._locks.contended,
         )
         self._reaper.sweep()
@@ -103,8 +104,8 @@ class Registry:
     def _vault_has_room(self) -> bool:
         return self._most_clients() > len(self._waiters) + _FEWEST_CLIENTS
 
-    def _catch_up(self) -> None:
-        self._watcher.catch_up()
+    def _catch_up(self) -> bool:
+        return self._watcher.catch_up()
 
     def _serve(self, request: protocol.Request) -> Answer | Wait:
         try:
@@ -120,6 +121,10 @@ class Registry:
         match request:
             case protocol.Create():
                 return self._create(request)
+            case protocol.Grow():
+                self._require(request.id)
+                self._allocator.grow(request)
+                return self._held(request.id)
             case protocol.Publish():
                 if not self._catalog.publish(request.id, request.name, _seconds(request.keep), request.replace):
                     return _DECLINED
@@ -180,9 +185,10 @@ class Registry:
         self._reaper.settle()
         for segment in self._segments.vault:
             footer = self._segments.footer(segment)
-            if footer and refcount.keep_of(self._claim.directory, segment, footer):
+            if refcount.survey(self._claim.directory, segment, footer) is not refcount.Verdict.DEAD:
+                what = repr(footer.name) if footer and footer.name else "part of a value, or a reference's array,"
                 raise DaemonError(
-                    f"{footer.name!r} is kept in overflow memory, which would go with the daemon. "
+                    f"{what} is kept in overflow memory, which would go with the daemon. "
                     f"Remove it first, or to lose it: kill {os.getpid()}"
                 )
 

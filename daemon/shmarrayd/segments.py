@@ -6,10 +6,9 @@ import os
 import time
 from typing import NamedTuple
 
-from shmarray._os import memory
 from shmarray._os.files import File
 from shmarray._store import holds, refcount, trailer
-from shmarray._store.directory import SEGMENTS, Directory, name_path
+from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
 from shmarray._store.refcount import Verdict
 from shmarrayd import vault
 from shmarrayd.pool import Pool, Spare
@@ -34,13 +33,17 @@ class Segments:
     def __init__(self, directory: Directory, pool: Pool) -> None:
         self.directory = directory
         self.sizes: dict[str, int] = {}
+        # The memory that each counts for, and their sum.
+        self.charges: dict[str, int] = {}
         self.nbytes = 0
         self.vault: dict[str, File] = {}
         self._pool = pool
         if lost := vault.forget(directory):
             log.warning("%d overflow segments in %r went with the last daemon", lost, directory.path)
         for segment in directory.entries(SEGMENTS):
-            self._count(segment, os.stat(f"segments/{segment}", dir_fd=directory.fd).st_size)
+            with self.open(segment) as file:
+                self.sizes[segment] = os.fstat(file.fileno()).st_size
+                self.charge(segment, trailer.charge(file.fileno()))
 
     def create(self, size: int, overflow: bool, spare: Spare | None, warm: int) -> tuple[str, File]:
         """A new segment, already held through the returned file. It keeps `warm` bytes of the spare."""
@@ -63,7 +66,7 @@ class Segments:
             self.directory.remove(entry)
             self.vault.pop(segment, None)
             raise
-        self._count(segment, size)
+        self.sizes[segment] = size
         return segment, file
 
     def hold(self, segment: str) -> File:
@@ -132,16 +135,21 @@ class Segments:
             self.directory.remove(name_path(footer.name))
         self._uncount(segment)
         # The footer is written last, so with it the data is known to be committed.
-        self._pool.retire(segment, file, trailer.data_size(size, footer) if footer else 0, overflow)
+        committed = trailer.data_size(size, footer) if footer and not footer.grows else 0
+        self._pool.retire(segment, file, committed, overflow)
+        if footer and footer.adopts:
+            links = map(holds.parse, self.directory.entries(HOLDS))
+            parts = tuple(part for part, hold in links if hold == holds.PartOf(segment))
         parts = tuple(part for part in parts if part in self.sizes)
         for part in parts:
             self.directory.remove(f"holds/{holds.PartOf(segment).entry(part)}")
         return Judgement(Verdict.DEAD, parts=parts)
 
-    def _count(self, segment: str, size: int) -> None:
-        self.sizes[segment] = size
-        self.nbytes += memory.round_up(size, memory.PAGE)
+    def charge(self, segment: str, nbytes: int) -> None:
+        self.nbytes += nbytes - self.charges.get(segment, 0)
+        self.charges[segment] = nbytes
 
     def _uncount(self, segment: str) -> None:
-        self.nbytes -= memory.round_up(self.sizes.pop(segment), memory.PAGE)
+        del self.sizes[segment]
+        self.nbytes -= self.charges.pop(segment)
         self.vault.pop(segment, None)

@@ -30,6 +30,7 @@ class Watcher:
         entry_removed: Callback,
         missed_events: Callback,
         urgent: Callable[[], bool],
+        urgent_poll: Callback,
     ) -> None:
         """`closed` has a callback for each folder whose files' last writable closes matter."""
         self._loop = loop
@@ -38,6 +39,7 @@ class Watcher:
         self._entry_removed = entry_removed
         self._missed_events = missed_events
         self._urgent = urgent
+        self._urgent_poll = urgent_poll
         self._inotify: inotify.Inotify | None = None
         self._listening = False
         try:
@@ -62,14 +64,13 @@ class Watcher:
     def hurry(self) -> None:
         """Somebody has begun to wait for a close."""
         if self._inotify is None:
-            self._loop.call_within("hurried poll", _BATCH_SECONDS, self._poll)
+            self._loop.call_within("hurried poll", _BATCH_SECONDS, self._poll_urgently)
         self._listen(True)
 
-    def catch_up(self) -> None:
-        """Deliver everything that has happened until now."""
+    def catch_up(self) -> bool:
+        """Deliver everything that has happened until now. False if there is no inotify to ask."""
         if self._inotify is None:
-            self._missed_events()
-            return
+            return False
         for watch, mask, name in dict.fromkeys(self._inotify.read()):
             if mask & inotify.IGNORED:
                 self._closed.pop(watch, None)
@@ -83,6 +84,7 @@ class Watcher:
                 log.warning("the inotify queue overflowed; looking at everything")
                 self._arm_holds()
                 self._missed_events()
+        return True
 
     def _wake(self) -> None:
         if not self._urgent():
@@ -114,9 +116,13 @@ class Watcher:
             self._inotify.close()
             self._inotify = None
         self._loop.call_within("poll", _POLL, self._poll)
+        self.hurry()
 
     def _poll(self) -> None:
         self._missed_events()
         self._loop.call_within("poll", _POLL, self._poll)
+
+    def _poll_urgently(self) -> None:
+        self._urgent_poll()
         if self._urgent():
             self.hurry()

@@ -1,11 +1,13 @@
 """From a table entry to an array over shared memory, and from an array back to where it lies."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
 from shmarray._arrays import dtypes, layout
 from shmarray._arrays.layout import Array
+from shmarray._client import attachment
 from shmarray._client import mapping as mappings
 from shmarray._client.mapping import Mapping
 from shmarray._errors import FormatError
@@ -48,18 +50,18 @@ def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
 
 def locate(array: Array) -> Place | None:
     """Where the array lies, if it is in a segment."""
-    owner = array.base
+    owner: object = array.base
     if owner is None:
         return None
     value = None
-    while isinstance(owner, np.ndarray):
+    while isinstance(owner, np.ndarray | memoryview):
         if type(owner) is _Borrowed:
             value = owner.value
-        owner = owner.base
-    if owner is None or type(owner) is bytes:
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if owner is None or type(owner) in (bytes, bytearray):
         return None
     address = layout.address_of(array)
-    # A memoryview, a tensor or a DLPack capsule hides its owner, so the address has to tell.
+    # A tensor, an Arrow buffer or a DLPack capsule hides its owner, so the address has to tell.
     memory = owner if type(owner) is Mapping else mappings.containing(address)
     if memory is None:
         return None
@@ -74,3 +76,32 @@ def locate_unmodified(array: Array) -> Place | None:
         if place.memory.was_modified(place.memory.address + place.offset + low, high - low):
             return None
     return place
+
+
+def span_of(array: Array) -> Array:
+    """The bytes from the first element to the last, of an array that has no negative stride in use."""
+    size = layout.extent(array.shape, array.strides, array.itemsize)[1]
+    if (place := locate(array)) is not None:
+        span = array_at(place.value, place.memory, ArrayEntry("|u1", (size,), (1,), place.offset))
+        span.flags.writeable = array.flags.writeable and span.flags.writeable
+        return span
+    return bytes_at(layout.address_of(array), size, array, writeable=array.flags.writeable)
+
+
+def bytes_at(address: int, size: int, owner: object, *, writeable: bool = True) -> Array:
+    """Memory that `owner` keeps alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, not writeable)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def privately_writable(array: Array) -> Array | None:
+    """A writable alias of a read-only shared array, through which writes stay in this process."""
+    place = locate(array)
+    if place is None:
+        return None
+    memory = place.memory
+    if memory.mode == "r+":
+        memory = attachment.by_id(memory.store, memory.id, "r", through_hold=False)
+    alias = array_at(memory if place.value is place.memory else place.value, memory, place.entry(array))
+    alias.flags.writeable = True
+    return alias

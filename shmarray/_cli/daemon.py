@@ -58,7 +58,7 @@ def run() -> None:
 
 @daemon.command()
 def stop() -> None:
-    """Stop it. Arrays and names stay."""
+    """Stop it. Views stay valid; only overflow arrays lose their names."""
     from shmarray._client import connection, store
     from shmarray._store import protocol
 

@@ -5,7 +5,7 @@ import sys
 import click
 
 from shmarray._cli.text import printable
-from shmarray._errors import NotFoundError
+from shmarray._errors import FormatError, NotFoundError
 
 
 @click.command()
@@ -26,7 +26,10 @@ def get(name: str, file: str) -> None:
     """Write the value under NAME to FILE."""
     from shmarray._formats import npy
     from shmarray._objects.finding import attach
+    from shmarray._objects.inspection import info
 
+    if (kind := info(name).type) != "numpy.ndarray":
+        raise FormatError(f"{name!r} is a {kind}, and a .npy file holds one NumPy array")
     npy.write(file, attach(name, mode="r"))
 
 

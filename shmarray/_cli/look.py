@@ -59,7 +59,7 @@ def ls(pattern: str, as_json: bool) -> None:
         (
             value.name or "",
             _shape(value),
-            "-" if value.dtype is None else str(value.dtype),
+            value.type.rpartition(".")[2] if value.dtype is None else str(value.dtype),
             sizes.show(value.nbytes),
             _keep(value),
             text.duration(int(time.time() - value.created.timestamp())),

@@ -9,8 +9,8 @@ from shmarray._client.attachment import not_found, resolve, supervised
 from shmarray._client.connection import NoDaemon, ask, ensure_daemon
 from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
-from shmarray._errors import NotFoundError
-from shmarray._os import memory, procfs
+from shmarray._errors import ExistsError, NotFoundError
+from shmarray._os import procfs
 from shmarray._os.files import File, close_in_children, fork_guard
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
@@ -18,6 +18,7 @@ from shmarray._store.directory import POOL, SEGMENTS, Directory
 
 
 class Record(NamedTuple):
+    store: Store
     id: str
     # The name that points at it now.
     name: str | None
@@ -92,12 +93,12 @@ def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[s
     return None
 
 
-def _record(directory: Directory, segment: str, file: File) -> Record:
+def _record(store: Store, directory: Directory, segment: str, file: File) -> Record:
     with file:
         footer, descriptor = trailer.read(file.fileno(), os.fstat(file.fileno()).st_size)
         held_as = procfs.file_identity(file.fileno()) if refcount.has_holder(file.fileno()) else None
     name = footer.name if footer.name and directory.resolve(footer.name) == segment else None
-    return Record(segment, name, footer.keep if name else 0.0, descriptor, held_as)
+    return Record(store, segment, name, footer.keep if name else 0.0, descriptor, held_as)
 
 
 def live_id(store: Store, name: str) -> str | None:
@@ -121,7 +122,7 @@ def find_record(store: Store, name: str) -> Record | None:
     found = _open_named(store, store.directory, name)
     if found is None or store.directory is None:
         return None
-    return _record(store.directory, *found)._replace(name=name)
+    return _record(store, store.directory, *found)._replace(name=name)
 
 
 def record_of_name(store: Store, name: str) -> Record:
@@ -136,14 +137,29 @@ def record_of_name(store: Store, name: str) -> Record:
 def record_of(mapping: Mapping) -> Record:
     directory = tidied(mapping.store)
     if directory is not None and (opened := _open_live(mapping.store, directory, mapping.id)):
-        return _record(directory, mapping.id, opened)
-    return Record(mapping.id, None, 0.0, mapping.descriptor, procfs.identity_at(mapping.address))
+        return _record(mapping.store, directory, mapping.id, opened)
+    return Record(mapping.store, mapping.id, None, 0.0, mapping.descriptor, procfs.identity_at(mapping.address))
 
 
 def holders(records: list[Record]) -> list[tuple[int, ...]]:
     """From /proc/*/maps: /proc/locks would show a parent and its forked children as one."""
     pids = procfs.mappers(record.held_as for record in records if record.held_as)
     return [tuple(pids[record.held_as]) if record.held_as else () for record in records]
+
+
+def grown_bytes(store: Store, segment: str) -> int:
+    """The memory that a growing segment has by now."""
+    file = None if store.directory is None else _open_live(store, store.directory, segment)
+    if file is None:
+        return 0
+    with file:
+        return trailer.charge(file.fileno())
+
+
+def require_free(store: Store, name: str) -> None:
+    """Refuse early, before work that cannot be done twice. Publishing checks again."""
+    if live_id(store, name) is not None:
+        raise ExistsError(f"the name {name!r} is in use; attach it, unlink it, or choose another")
 
 
 def unlink(store: Store, name: str) -> None:
@@ -168,7 +184,7 @@ def usage(store: Store) -> Usage:
         if store.daemon_runs():
             return usage(store)
         opened = (_open(directory, segment) for segment in directory.entries(SEGMENTS)) if directory else ()
-        sizes = [memory.round_up(os.fstat(file.fileno()).st_size, memory.PAGE) for file in opened if file is not None]
+        sizes = [trailer.charge(file.fileno()) for file in opened if file is not None]
         capacity = settings.fixed_capacity() or settings.default_capacity(sum(sizes))
         return Usage(len(sizes), sum(sizes), capacity, None)
     assert isinstance(report, protocol.Report)

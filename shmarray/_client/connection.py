@@ -49,7 +49,7 @@ def ask(store: Store, request: protocol.Request, *, start: bool = True, until: f
                 if (final := _receive(connection, until)) is None:
                     return answer
                 answer = final
-            if isinstance(request, protocol.Stop):
+            if isinstance(request, protocol.Stop) and isinstance(answer[0], protocol.Done):
                 _wait_readable(connection.fileno(), deadline)
             else:
                 reusable = True

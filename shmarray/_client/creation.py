@@ -2,21 +2,30 @@
 
 import errno
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import mmap
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from shmarray._client import anchors, pages
 from shmarray._client.connection import ask
 from shmarray._client.mapping import Mapping, map_segment
 from shmarray._client.store import Store
 from shmarray._errors import NotFoundError, StoreFullError
-from shmarray._os import limits
-from shmarray._os.files import write_all
+from shmarray._os import limits, memory
+from shmarray._os.files import File, write_all
 from shmarray._store import holds, protocol, sizes, trailer
 from shmarray._store.descriptor import Descriptor
 
+T = TypeVar("T")
+
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
+_ATTEMPTS = 3
+_LEFT_FOR_PYTHON = 16 << 20
 _WORTH_MEASURING = 32 << 20
+
+# Bytes that this process has asked for since it last looked at how much memory is left.
+_unmeasured = 0
 
 
 class Naming(NamedTuple):
@@ -28,56 +37,129 @@ class Naming(NamedTuple):
 
 
 def create(
-    store: Store, value: Descriptor, pieces: Sequence[pages.Piece], naming: Naming, *, zeroed: bool = False
-) -> Mapping:
-    """A new segment, held and committed. It is not yet published, but is refused at once if its name is taken.
+    store: Store,
+    value: Descriptor,
+    naming: Naming,
+    pieces: Sequence[pages.Piece],
+    finish: Callable[[Mapping], T],
+    *,
+    zeroed: bool = False,
+) -> tuple[Mapping, T]:
+    """A new segment, held, committed and published. It is refused at once if its name is taken.
 
-    The caller must hold the segments in `value.refers`.
+    `finish` completes the data, and may shorten the descriptor. The caller must hold what `value` refers to.
     """
-    tail = trailer.build(value, naming.name, naming.keep)
-    claim = None if naming.replace else naming.name
-    size = value.size + len(tail)
-    request = protocol.Create(size, claim, 0 if zeroed else value.size, room=_room_if_short(store, size))
-    while True:
+    tail_size = len(trailer.build(value))
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        mapping, result = _build(store, value, naming, pieces, finish, zeroed, tail_size)
         try:
-            mapping = _commit(store, request, value, pieces, tail)
+            publish(mapping, naming)
             break
+        except NotFoundError:
+            # It had overflowed, and the daemon died meanwhile.
+            del mapping, result
+            if not attempts_left:
+                raise
+    return mapping, result
+
+
+def _build(
+    store: Store,
+    value: Descriptor,
+    naming: Naming,
+    pieces: Sequence[pages.Piece],
+    finish: Callable[[Mapping], T],
+    zeroed: bool,
+    tail_size: int,
+) -> tuple[Mapping, T]:
+    size, claim = value.size + tail_size, None if naming.replace else naming.name
+    request = protocol.Create(size, claim, 0 if zeroed else value.size, room=_room_if_short(store, size))
+
+    def fill(file: File, mapping: Mapping, warm: int) -> None:
+        pages.commit(file, mapping, pieces, warm)
+        os.posix_fallocate(file.fileno(), value.size, tail_size)
+
+    file, mapping = _allocate(store, request, value, fill)
+    with file:
+        result = finish(mapping)
+        write_all(file.fileno(), trailer.build(value, naming.name, naming.keep, tail_size), value.size)
+    # After the trailer, which is how the daemon finds these holds again.
+    for part in value.refers:
+        add_hold(store, part, holds.PartOf(mapping.id))
+    return mapping, result
+
+
+def create_growing(store: Store, value: Descriptor) -> Mapping:
+    """A new segment of which only the first page is committed."""
+    tail = trailer.build(value)
+
+    def fill(file: File, mapping: Mapping, _: int) -> None:
+        pages.commit_more(file, mapping, 0, memory.PAGE)
+        write_all(file.fileno(), tail, value.size)
+
+    file, mapping = _allocate(store, protocol.Create(value.size + len(tail), charge=2 * memory.PAGE), value, fill)
+    file.close()
+    return mapping
+
+
+def grow(mapping: Mapping, committed: int, wanted: int) -> int:
+    """Commit a growing segment up to at least `wanted` bytes, and return how far that is."""
+    wanted = memory.round_up(wanted, memory.HUGE_PAGE if wanted > memory.HUGE_PAGE else memory.PAGE)
+    room = _room_if_short(mapping.store, wanted - committed)
+    with ask(mapping.store, protocol.Grow(mapping.id, wanted + memory.PAGE, room))[1][0] as file:
+        try:
+            pages.commit_more(file, mapping, committed, wanted)
         except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            # Give back what was got, and have the daemon count only what is left.
+            mapping.madvise(mmap.MADV_REMOVE, mapping.start + committed, wanted - committed)
+            ask(mapping.store, protocol.Grow(mapping.id, committed + memory.PAGE))[1][0].close()
+            raise StoreFullError(
+                f"no room in {mapping.store.path!r} to grow to {sizes.show(wanted)}: {error.strerror}"
+            ) from None
+    return wanted
+
+
+def _allocate(
+    store: Store, request: protocol.Create, value: Descriptor, fill: Callable[[File, Mapping, int], None]
+) -> tuple[File, Mapping]:
+    while True:
+        reply, (file,) = ask(store, request)
+        assert isinstance(reply, protocol.Held)
+        try:
+            mapping = map_segment(store, reply.id, value, "r+", file.fileno())
+            fill(file, mapping, reply.warm)
+            return file, mapping
+        except OSError as error:
+            file.close()
             if error.errno not in _NO_ROOM:
                 raise
             if request.overflow or error.errno == errno.EFBIG:
                 advice = "; see `ulimit -f`" * (error.errno == errno.EFBIG)
-                raise StoreFullError(f"the kernel refused {sizes.show(size)}: {error.strerror}{advice}") from None
+                raise StoreFullError(
+                    f"the kernel refused {sizes.show(request.size)}: {error.strerror}{advice}"
+                ) from None
         # Somebody else took the room in /dev/shm first.
+        del mapping
         request.overflow = True
-    # After the trailer, which is how the daemon finds these holds again.
-    for part in value.refers:
-        add_hold(store, part, holds.PartOf(mapping.id))
-    return mapping
-
-
-def _commit(
-    store: Store, request: protocol.Create, value: Descriptor, pieces: Sequence[pages.Piece], tail: bytes
-) -> Mapping:
-    reply, files = ask(store, request)
-    assert isinstance(reply, protocol.Held)
-    with files[0] as file:
-        mapping = map_segment(store, reply.id, value, "r+", file.fileno())
-        pages.commit(file, mapping, pieces, reply.warm)
-        write_all(file.fileno(), tail, value.size)
-    return mapping
 
 
 def _room_if_short(store: Store, size: int) -> int | None:
     """The pages are charged to this process's cgroup, which need not be the daemon's."""
-    if size < _WORTH_MEASURING or size <= _room():
+    global _unmeasured
+    _unmeasured += size
+    if _unmeasured < _WORTH_MEASURING:
+        return None
+    if size + _WORTH_MEASURING <= _room():
+        _unmeasured = 0
         return None
     ask(store, protocol.Status(make_room=True))
     return _room()
 
 
 def _room() -> int:
-    return limits.available_memory() * 19 // 20
+    return max(0, limits.available_memory() * 19 // 20 - _LEFT_FOR_PYTHON)
 
 
 def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
@@ -91,7 +173,11 @@ def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
             if error.errno in (*_NO_ROOM, errno.EMLINK):
                 raise StoreFullError(f"no room for another link in {store.path!r}: {error.strerror}") from None
             raise
-    raise NotFoundError(
+    raise left_the_store(store)
+
+
+def left_the_store(store: Store) -> NotFoundError:
+    return NotFoundError(
         f"this array has left the store {store.label}: the directory was deleted, or it was overflow memory and the "
         "daemon died. It is still valid here, and `share` makes a copy that other processes can reach"
     )

@@ -1,14 +1,17 @@
 """Owning a lock that the daemon has granted."""
 
+import fcntl
 import threading
 import time
 import weakref
 
 from shmarray._client.connection import ask
+from shmarray._client.creation import left_the_store
+from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
 from shmarray._errors import Error
 from shmarray._os import locks
-from shmarray._os.files import File
+from shmarray._os.files import File, close_in_children, fork_guard
 from shmarray._store import protocol
 
 
@@ -44,6 +47,24 @@ def acquire(store: Store, kind: protocol.LockKind, name: str, until: float) -> F
     refuse_if_owned(store, kind, name, "this thread already holds that lock")
     reply, files = ask(store, protocol.Lock(kind, name, wait=until > time.monotonic()), until=until)
     return own(store, kind, name, files[0]) if isinstance(reply, protocol.Granted) else None
+
+
+def lock_briefly(mapping: Mapping) -> File:
+    """Lock a segment for a few instructions, until the file is closed. It takes no daemon, and has no timeout.
+
+    `flock` works on a read-only file, whose close wakes nobody, and is apart from the holders' locks.
+    """
+    directory = mapping.store.opened()
+    with fork_guard:
+        try:
+            if directory is None:
+                raise FileNotFoundError
+            file = directory.open(f"segments/{mapping.id}")
+        except FileNotFoundError:
+            raise left_the_store(mapping.store) from None
+        close_in_children(file)
+    fcntl.flock(file.fileno(), fcntl.LOCK_EX)
+    return file
 
 
 def release(file: File) -> None:

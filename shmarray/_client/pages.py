@@ -31,11 +31,22 @@ class Piece(NamedTuple):
 
 def commit(file: File, mapping: Mapping, pieces: Sequence[Piece], warm: int) -> None:
     """Commit the data past its first `warm` bytes, and copy in `pieces`, which are in order and apart."""
-    size, huge = mapping.descriptor.size, memory.HUGE_PAGE
-    if size < huge:
-        _write_small_pages(file, 0, size, pieces)
+    _commit(file, mapping, 0, mapping.descriptor.size, pieces, warm)
+
+
+def commit_more(file: File, mapping: Mapping, start: int, stop: int) -> None:
+    """Commit a range that nobody has touched."""
+    aligned = min(memory.round_up(start, memory.HUGE_PAGE), stop)
+    _write_small_pages(file, start, aligned, ())
+    _commit(file, mapping, aligned, stop, (), 0)
+
+
+def _commit(file: File, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int) -> None:
+    huge = memory.HUGE_PAGE
+    if end - begin < huge:
+        _write_small_pages(file, begin, end, pieces)
         return
-    threads = parallel.thread_count(size)
+    threads = parallel.thread_count(end - begin)
     ends = [piece.offset + piece.size for piece in pieces]
     warm -= warm % huge
     failures = 0
@@ -65,7 +76,7 @@ def commit(file: File, mapping: Mapping, pieces: Sequence[Piece], warm: int) -> 
 
     # Fresh pages go one at a time: the kernel has just cleared each, so the copy finds it in the cache.
     warm_step = min(parallel.BYTES_PER_STEP, memory.round_up(max(warm // threads, 1), huge))
-    starts = [*range(0, warm, warm_step), *range(warm, size, huge), size]
+    starts = [*range(0, warm, warm_step), *range(begin + warm, end, huge), end]
     parallel.for_each(commit_range, list(itertools.pairwise(starts)), threads)
 
 

@@ -10,8 +10,9 @@ from shmarray._arrays import copying, devices, dtypes, layout, places
 from shmarray._arrays.layout import Array, ShapeLike
 from shmarray._client import creation
 from shmarray._client import store as stores
+from shmarray._client.mapping import Mapping
 from shmarray._errors import MismatchError
-from shmarray._objects import arguments, values
+from shmarray._objects import arguments, packing, values
 from shmarray._objects.arguments import Keep
 from shmarray._objects.finding import attach
 
@@ -40,14 +41,15 @@ def _new(
         except ValueError:
             raise ValueError(f"a fill_value of shape {fill.shape} cannot fill {entry.shape}") from None
     size = math.prod(entry.shape) * element.itemsize
-    value = creation.create(
-        stores.current(), values.describe_array(entry, size, size), (), naming, zeroed=isinstance(fill, str)
-    )
-    array = places.array_at(value, value, entry)
-    if isinstance(fill, np.ndarray):
-        copying.copy(array, fill)
-    creation.publish(value, naming)
-    return array
+    descriptor = values.describe(packing.ARRAY, [entry], size, size)
+
+    def finish(value: Mapping) -> Array:
+        array = places.array_at(value, value, entry)
+        if isinstance(fill, np.ndarray):
+            copying.copy(array, fill)
+        return array
+
+    return creation.create(stores.current(), descriptor, naming, (), finish, zeroed=isinstance(fill, str))[1]
 
 
 def empty(

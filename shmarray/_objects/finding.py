@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shmarray._client import attachment, locks
+from shmarray._client import attachment, catalog, locks
 from shmarray._client import store as stores
+from shmarray._client.creation import Naming
 from shmarray._client.mapping import Mapping, Mode
+from shmarray._client.store import Store
 from shmarray._errors import ExistsError, NotFoundError, WaitTimeoutError
 from shmarray._objects import arguments, values
 from shmarray._objects.arguments import Keep
-from shmarray._objects.sharing import share
+from shmarray._objects.sharing import put
 from shmarray._store import names, protocol
 
 T = TypeVar("T")
@@ -28,7 +30,7 @@ def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0, newer_tha
     names.encode(name)
     arguments.check_mode(mode)
     seconds, store = arguments.timeout_seconds(timeout), stores.current()
-    old = None if newer_than is None else _id_of(newer_than, name)
+    old = None if newer_than is None else _id_of(newer_than)
     found = attachment.by_name(store, protocol.Find(name, seconds > 0, old), mode, time.monotonic() + seconds)
     if isinstance(found, Mapping):
         return values.rebuild(found)
@@ -40,14 +42,12 @@ def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0, newer_tha
     raise attachment.not_found(store, name)
 
 
-def _id_of(held: object, name: str) -> str:
+def _id_of(held: object) -> str:
     if isinstance(held, str):
         if not re.fullmatch("[0-9a-f]{32}", held):
             raise ValueError(f"newer_than must be a held object or an Info.id, not {held[:80]!r}")
         return held
-    value = values.value_of(held)
-    # The caller may hold what it gave to `share`, rather than what `share` gave back.
-    return (value.anchors or {}).get(name, value).id
+    return values.value_of(held).id
 
 
 def get_or_create(
@@ -64,7 +64,7 @@ def get_or_create(
     The others wait, for `timeout` seconds at most, and one of them takes over if the builder dies or raises.
     If `version` is given, a stored value of any other version is rebuilt and replaced.
     """
-    arguments.naming(name, keep)
+    naming = arguments.naming(name, keep)
     names.encode(name)
     arguments.check_version(version)
     arguments.check_mode(mode)
@@ -86,23 +86,24 @@ def get_or_create(
         raise NotFoundError(f"another caller is building {name!r}; pass a `timeout` to wait for it")
     try:
         locks.own(store, "build", name, found)
-        return _publish(factory(), name, version, keep, mode, replace=request.other_than is not None)
+        return _publish(store, factory(), naming._replace(replace=request.other_than is not None), version, mode)
     finally:
         locks.release(found)
 
 
-def _publish(obj: T, name: str, version: str | None, keep: Keep, mode: Mode, replace: bool) -> T:
+def _publish(store: Store, obj: T, naming: Naming, version: str | None, mode: Mode) -> T:
     twin: T
     try:
-        twin = share(obj, name=name, keep=keep, version=version, replace=replace)
+        value, twin = put(store, obj, naming, version=version)
     except ExistsError:
         # Somebody used plain `share` meanwhile. Theirs stands if it will do.
-        found = attachment.by_name(stores.current(), protocol.Find(name), mode, math.inf)
+        found = attachment.by_name(store, protocol.Find(naming.name or ""), mode, math.inf)
         if isinstance(found, Mapping) and version in (None, found.descriptor.version):
+            if naming.keep:
+                catalog.set_keep(store, naming.name or "", naming.keep)
             twin = values.rebuild(found)
             return twin
-        twin = share(obj, name=name, keep=keep, version=version, replace=True)
-    value = values.value_of(twin)
-    if mode != "r+" or value.mode != "r+":
-        twin = values.rebuild(attachment.by_id(value.store, value.id, mode, through_hold=False))
+        value, twin = put(store, obj, naming._replace(replace=True), version=version)
+    if mode != "r+" or value.mode != "r+" or value.descriptor.refers:
+        twin = values.rebuild(attachment.by_id(store, value.id, mode, through_hold=False))
     return twin

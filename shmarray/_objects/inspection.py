@@ -51,7 +51,7 @@ class Stats:
 
 def _info(record: catalog.Record, holders: tuple[int, ...]) -> Info:
     value = record.descriptor
-    entry = value.arrays[0] if value.type == values.ARRAY and value.arrays else None
+    entry = value.arrays[0] if value.pickle is None and value.arrays else None
     return Info(
         id=record.id,
         name=record.name,
@@ -61,8 +61,8 @@ def _info(record: catalog.Record, holders: tuple[int, ...]) -> Info:
         strides=entry.strides if entry else None,
         dims=entry.dims if entry else None,
         device="cpu",
-        nbytes=value.nbytes,
-        private_nbytes=0,
+        nbytes=value.nbytes + sum(catalog.grown_bytes(record.store, part) for part in value.growing),
+        private_nbytes=value.private_nbytes,
         keep=arguments.keep_from_seconds(record.keep),
         version=value.version,
         created=datetime.fromtimestamp(value.created, timezone.utc),
@@ -114,7 +114,11 @@ def use_count(name_or_obj: object) -> int:
 
 def is_shared(obj: object) -> bool:
     """Whether `obj` has arrays and all their bytes are in the store."""
-    return isinstance(obj, np.ndarray) and places.locate_unmodified(obj) is not None
+    arrays = values.arrays_in(obj)
+    # Libraries make empty arrays afresh as they please, so those count only if there is nothing else.
+    arrays = [array for array in arrays if array.size] or arrays
+    found = [place for place in map(places.locate_unmodified, arrays) if place is not None]
+    return 0 < len(found) == len(arrays) and all(map(catalog.is_in_store, {place.memory for place in found}))
 
 
 def set_keep(name: str, keep: Keep) -> None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 from shmarray._client import catalog, locks
 from shmarray._client import store as stores
+from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
 from shmarray._errors import NotFoundError, WaitTimeoutError
 from shmarray._objects import arguments, values
@@ -26,21 +27,22 @@ def lock(name_or_array: object, *, timeout: float | None = None) -> AbstractCont
     seconds = arguments.timeout_seconds(timeout)
     if isinstance(name_or_array, str):
         names.encode(name_or_array)
-        return _Lock(stores.current(), "name", name_or_array, seconds)
+        return _Lock(stores.current(), name_or_array, seconds)
     value = values.value_of(name_or_array)
-    return _Lock(value.store, "segment", _memory_of(value.id, value.descriptor), seconds)
+    return _Lock(value.store, value, seconds)
 
 
 def _memory_of(segment: str, descriptor: Descriptor) -> str:
     """An array that was published as a view of another shares that one's lock."""
-    return descriptor.refers[0] if descriptor.type == values.ARRAY and descriptor.refers else segment
+    return descriptor.refers[0] if descriptor.pickle is None and descriptor.refers else segment
 
 
 class _Lock:
-    def __init__(self, store: Store, kind: protocol.LockKind, name: str, seconds: float) -> None:
+    """Takes the name's lock and then the memory's, whichever of the two it was given, so that both exclude."""
+
+    def __init__(self, store: Store, target: str | Mapping, seconds: float) -> None:
         self._store = store
-        self._kind = kind
-        self._name = name
+        self._target = target
         self._seconds = seconds
         self._files: list[File] = []
 
@@ -48,8 +50,12 @@ class _Lock:
         until = time.monotonic() + self._seconds
         files: list[File] = []
         try:
-            files.append(self._acquire(self._kind, self._name, until))
-            if self._kind == "name" and (record := catalog.find_record(self._store, self._name)):
+            if isinstance(self._target, str):
+                files.append(self._acquire("name", self._target, until))
+                record = catalog.find_record(self._store, self._target)
+            elif (record := catalog.record_of(self._target)).name is not None:
+                files.append(self._acquire("name", record.name, until))
+            if record is not None:
                 files.append(self._acquire("segment", _memory_of(record.id, record.descriptor), until))
             self._files = files
         except BaseException:
@@ -63,7 +69,7 @@ class _Lock:
     def _acquire(self, kind: protocol.LockKind, name: str, until: float) -> File:
         file = locks.acquire(self._store, kind, name, until)
         if file is None:
-            what = f"the lock on {repr(self._name) if self._kind == 'name' else 'this array'}"
+            what = f"the lock on {repr(self._target) if isinstance(self._target, str) else 'this array'}"
             if self._seconds:
                 raise WaitTimeoutError(f"{what} was still taken after {self._seconds:g} s")
             raise _BusyError(f"{what} is taken; pass a `timeout` to wait for it")

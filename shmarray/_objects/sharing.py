@@ -1,5 +1,8 @@
 """`share`."""
 
+import sys
+import warnings
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,9 +13,19 @@ from shmarray._arrays.layout import Array
 from shmarray._client import anchors, catalog, creation
 from shmarray._client import store as stores
 from shmarray._client.creation import Naming
-from shmarray._client.pages import Piece
-from shmarray._objects import arguments, values
+from shmarray._client.mapping import Mapping
+from shmarray._client.store import Store
+from shmarray._errors import PrivateCopyWarning
+from shmarray._objects import arguments, packing, values
 from shmarray._objects.arguments import Keep
+from shmarray._objects.kinds import KINDS, Kind
+from shmarray._objects.table import Table
+from shmarray._store import sizes
+from shmarray._store.descriptor import ArrayEntry, Descriptor
+
+# Private bytes worth a warning, beyond an allowance for each array's key and place in the pickle.
+_LARGE_PRIVATE = 1 << 20
+_PRIVATE_FOR_EACH_ARRAY = 256
 
 
 def share(
@@ -26,57 +39,166 @@ def share(
     replace: bool = False,
     copy: bool = False,
 ) -> Any:
-    """Put an array in the store and return its shared twin. The name appears once the data is whole.
+    """Put any picklable object in the store and return its shared twin. The name appears once the data is whole.
 
-    An array that is already in the store is not copied, unless `copy` is true. Without a `keep`, the name
-    and the memory go with the last view, so hold on to the result. `replace` swaps a live name
-    atomically and ends the old value's `keep`; its holders keep their views.
+    Its arrays come back as the same types over shared memory; those already in the store are not copied, unless
+    `copy` is true. Without a `keep`, the name and the memory go with the last view, so hold on to the result.
+    `replace` swaps a live name atomically and ends the old value's `keep`; its holders keep their views.
     """
     naming = arguments.naming(name, keep, replace)
     arguments.check_version(version)
     if device is not None:
         devices.require_host(device)
-    if type(obj) not in (np.ndarray, np.memmap) and not isinstance(obj, np.generic):
-        raise TypeError(f"share takes a plain NumPy array, not {type(obj).__name__}")
-    array = np.asarray(obj)
-    dtypes.require_shareable(array.dtype)
+    return put(stores.current(), obj, naming, version=version, dims=dims, copy=copy)[1]
+
+
+def put(
+    store: Store,
+    obj: Any,
+    naming: Naming,
+    *,
+    version: str | None = None,
+    dims: Iterable[str] | None = None,
+    copy: bool = False,
+) -> tuple[Mapping, Any]:
+    """The stored value, and the twin."""
+    if isinstance(obj, np.generic) or KINDS[type(obj)] is Kind.ARRAY:
+        obj = np.asarray(obj)
+        dtypes.encode(obj.dtype)
+        layout.check_shape(obj.shape, obj.itemsize)
+    referable = _Referable(store, copy)
+    packed = packing.pack(obj, lambda array: not copy and referable.place_of(array) is not None)
+    found = list(map(referable.place_of, packed.leaves))
+    if packed.pickle is not None:
+        if dims is not None:
+            raise ValueError(f"dims names the axes of an array, and this is a {type(obj).__name__}")
+        if not packed.leaves and not naming.keep:
+            raise _nothing_to_hold(obj, "has no array")
+        return _store_new(store, obj, packed, found, naming, version, None)
+    (array,), (place,) = packed.leaves, found
     dims = layout.dimension_names(dims, array.ndim)
-    store = stores.current()
-    place = None if copy else places.locate_unmodified(array)
-    if place is not None and place.memory.store is store and catalog.is_in_store(place.memory):
-        return _share_in_place(array, place, naming, dims, version)
-    entry = layout.packed_entry(array.shape, array.dtype, layout.is_fortran(array), dims)
-    descriptor = values.describe_array(entry, array.nbytes, array.nbytes, version)
-    pieces = [Piece(0, layout.address_of(array), array.nbytes, array)] if array.flags.forc else []
-    value = creation.create(store, descriptor, pieces, naming)
-    twin = places.array_at(value, value, entry)
-    if not pieces:
-        copying.copy(twin, array)
-    creation.publish(value, naming)
+    if place is not None:
+        stored = place.memory.descriptor
+        is_whole = (
+            place.value is place.memory and stored.pickle is None and _same_layout(stored.arrays[0], place, array)
+        )
+        dims = dims or (stored.arrays[0].dims if is_whole else None)
+        if naming.name is None:
+            suffices = version is None and (dims is None or (is_whole and dims == stored.arrays[0].dims))
+        else:
+            suffices = is_whole and (packed.type, dims) == (stored.type, stored.arrays[0].dims)
+            suffices = suffices and version in (None, stored.version) and not catalog.was_named(place.memory)
+        if suffices and creation.publish(place.value, naming):
+            return place.value, array if packed.type == packing.ARRAY else obj
+    return _store_new(store, obj, packed, found, naming, version, dims)
+
+
+def _same_layout(entry: ArrayEntry, place: places.Place, array: Array) -> bool:
+    return place.entry(array) == ArrayEntry(entry.dtype, entry.shape, entry.strides, entry.offset)
+
+
+class _Referable:
+    """Finds the arrays that need no copy, asking the store about each segment once."""
+
+    def __init__(self, store: Store, copy: bool) -> None:
+        self._copy = copy
+        self._store = store
+        self._in_store: dict[str, bool] = {}
+
+    def place_of(self, array: Array) -> places.Place | None:
+        place = places.locate_unmodified(array)
+        if place is None:
+            return None
+        memory = place.memory
+        # A container's header means nothing outside its segment. Asked to copy, the container has made a new one.
+        if self._copy and not (
+            memory.descriptor.adopts or (memory.descriptor.grows and array.size and not place.offset)
+        ):
+            return None
+        if memory.id not in self._in_store:
+            self._in_store[memory.id] = memory.store is self._store and catalog.is_in_store(memory)
+        return place if self._in_store[memory.id] else None
+
+
+def _store_new(
+    store: Store,
+    obj: object,
+    packed: packing.Packed,
+    found: list[places.Place | None],
+    naming: Naming,
+    version: str | None,
+    dims: tuple[str, ...] | None,
+) -> tuple[Mapping, Any]:
+    table = Table()
+    parts: dict[str, tuple[int, Mapping]] = {}
+    for leaf, place in zip(packed.leaves, found, strict=True):
+        if place is None:
+            table.add(leaf, keep_strides=packed.type == packing.TENSOR and packed.pickle is None)
+        else:
+            table.entries.append(place.entry(leaf))
+            table.entries[-1].segment = parts.setdefault(place.memory.id, (len(parts), place.memory))[0]
+    descriptor = values.describe(packed.type, table.entries, 0, sum(leaf.nbytes for leaf in packed.leaves))
+    if packed.pickle is None:
+        table.entries[0].dims = dims
+    else:
+        size = len(packed.pickle)
+        descriptor.pickle = table.add_bytes(np.frombuffer(packed.pickle, np.uint8), size), size
+        # The most that it can come to, which leaves room in the trailer for the true figure.
+        descriptor.private_nbytes = size + descriptor.nbytes
+    memories = [memory for _, memory in parts.values()]
+    descriptor.size, descriptor.version, descriptor.refers = table.size, version, tuple(parts)
+    descriptor.growing = tuple(memory.id for memory in memories if memory.descriptor.grows)
+
+    def finish(value: Mapping) -> Any:
+        leaves = [
+            places.array_at(value, value if place is None else place.memory, entry)
+            for place, entry in zip(found, table.entries, strict=True)
+        ]
+        for index, source in table.strided.items():
+            copying.copy(leaves[index], source)
+        if parts:
+            for index, place in enumerate(found):
+                if place is not None and not packed.leaves[index].flags.writeable:
+                    leaves[index].flags.writeable = False
+        return _make_twin(obj, packed, leaves, descriptor, naming)
+
+    value, twin = creation.create(store, descriptor, naming, table.pieces, finish)
+    if naming.name is not None and memories:
+        anchors.add(naming.name, value, memories)
+    return value, twin
+
+
+def _make_twin(obj: object, packed: packing.Packed, leaves: list[Array], descriptor: Descriptor, naming: Naming) -> Any:
+    """Rebuild the object, and see which of its arrays its classes copied on the way. Empties `leaves`."""
+    twin = packing.unpack(packed.type, leaves, packed.pickle)
+    if packed.pickle is None:
+        return twin
+    writable = [(weakref.ref(leaf), leaf.nbytes) for leaf in leaves if leaf.flags.writeable]
+    leaves.clear()
+    copied = [nbytes for reference, nbytes in writable if reference() is None]
+    if len(copied) == len(packed.leaves) and not naming.keep:
+        raise _nothing_to_hold(obj, "copies its arrays when it is unpickled")
+    descriptor.private_nbytes = private = len(packed.pickle) + sum(copied)
+    if private > _LARGE_PRIVATE + _PRIVATE_FOR_EACH_ARRAY * len(packed.leaves):
+        cause = (
+            "arrays that its classes copy when unpickled"
+            if 2 * sum(copied) > private
+            else ("Python objects such as strings, lists and object columns. Put those in arrays or a SharedList")
+        )
+        message = f"each process gets its own copy of {sizes.show(private)} of this {type(obj).__name__}: {cause}"
+        warnings.warn(message, PrivateCopyWarning, stacklevel=_callers_level())
     return twin
 
 
-def _share_in_place(
-    array: Array, place: places.Place, naming: Naming, dims: tuple[str, ...] | None, version: str | None
-) -> Array:
-    if naming.name is None and dims is None and version is None:
-        return array
-    value, memory, _ = place
-    entry, stored = place.entry(array), memory.descriptor
-    entry.dims = stored.arrays[0].dims
-    if value is memory and stored.type == values.ARRAY and stored.arrays == [entry]:
-        dims = dims or entry.dims
-        unchanged = dims == entry.dims and version in (None, stored.version)
-        if unchanged and not catalog.was_named(memory) and creation.publish(memory, naming):
-            return array
-    # A view, or a second name: a value with no data of its own, which refers to the memory.
-    entry.dims, entry.segment = dims, 0
-    descriptor = values.describe_array(entry, 0, array.nbytes, version)
-    descriptor.refers = (memory.id,)
-    value = creation.create(memory.store, descriptor, (), naming)
-    creation.publish(value, naming)
-    if naming.name is not None:
-        anchors.add(naming.name, value, [memory])
-    twin = places.array_at(value, memory, entry)
-    twin.flags.writeable &= array.flags.writeable
-    return twin
+def _callers_level() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("shmarray."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _nothing_to_hold(obj: object, reason: str) -> ValueError:
+    return ValueError(
+        f"this {type(obj).__name__} {reason}, so no view would hold it and it would vanish at once. "
+        "Give it a name and a `keep`"
+    )

@@ -1,134 +1,175 @@
-"""Sending shared arrays by reference: through `multiprocessing` by itself, and through anything as a `Ref`."""
+"""Pickling shared arrays by reference. Each message has one ticket for each stored value that it mentions."""
 
 import os
+import pickle
+import sys
 from collections.abc import Callable
-from datetime import timedelta
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
 import numpy as np
 
 from shmarray._arrays import places
 from shmarray._arrays.layout import Array
-from shmarray._client import attachment, creation, tickets
+from shmarray._client import attachment, tickets
 from shmarray._client import store as stores
-from shmarray._client.mapping import Mode
+from shmarray._client.mapping import Mapping, Mode
 from shmarray._errors import NotFoundError
-from shmarray._objects import arguments
-from shmarray._store import holds
+from shmarray._objects import kinds
+from shmarray._objects.kinds import KINDS, Kind
 from shmarray._store.descriptor import ArrayEntry
 
-
-class _Address(msgspec.Struct, array_like=True, gc=False):
-    """All that another process needs to make the same view."""
-
-    store: bytes
-    value: str
-    memory: str
-    mode: Mode
-    writeable: bool
-    entry: ArrayEntry
+_MESSAGE = "_shmarray_message"
 
 
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_Address).decode
+class _Segments:
+    """Pickles as an array's two mappings. The pickler's memo then lets all arrays in them share one attach."""
+
+    def __init__(self, value: Mapping, memory: Mapping, ticket: str | None) -> None:
+        self.value, self.memory, self.ticket = value, memory, ticket
+
+    def __reduce__(self) -> Any:
+        store = os.fsencode(self.memory.store.path)
+        return _attach, (store, self.value.id, self.memory.id, self.memory.mode, self.ticket)
 
 
-def _address_of(array: Array, place: places.Place) -> bytes:
-    value, memory, _ = place
-    store = os.fsencode(memory.store.path)
-    return _encode(_Address(store, value.id, memory.id, memory.mode, array.flags.writeable, place.entry(array)))
+class Message:
+    """What one pickle refers to."""
+
+    def __init__(self, *, with_tickets: bool) -> None:
+        self._with_tickets = with_tickets
+        self.segments: dict[tuple[int, int], _Segments] = {}
+
+    def reduce(self, obj: Any, kind: Kind) -> Any:
+        """NotImplemented for whatever has no shared bytes, which so pickles as it always did."""
+        if kind is Kind.ARRAY:
+            return self._reduce_array(obj)
+        if kind in (Kind.STORAGE, Kind.TYPED_STORAGE):
+            return _reduce_storage(obj, kind)
+        if kind is Kind.ARROW_BUFFER:
+            if obj.is_cpu and places.locate(array := np.frombuffer(obj, np.uint8)) is not None:
+                return sys.modules["pyarrow"].py_buffer, (array,)
+        elif kind is Kind.CONTAINER or _has_shared_bytes(obj, kind):
+            return kinds.take_apart(obj, kind, lambda _: True)
+        return NotImplemented
+
+    def withdraw(self) -> None:
+        for segments in self.segments.values():
+            if segments.ticket is not None:
+                tickets.redeem(segments.value.store, segments.ticket)
+
+    def _reduce_array(self, array: Array) -> Any:
+        place = places.locate_unmodified(array)
+        if place is None:
+            return NotImplemented
+        entry, key = place.entry(array), (id(place.value), id(place.memory))
+        if key not in self.segments:
+            ticket = tickets.issue(place.value) if self._with_tickets else None
+            self.segments[key] = _Segments(place.value, place.memory, ticket)
+        return _array, (
+            self.segments[key],
+            entry.dtype,
+            entry.shape,
+            entry.strides,
+            entry.offset,
+            array.flags.writeable,
+        )
 
 
-def _array_at(encoded: bytes, ticket: str | None = None) -> Array:
-    address = _decode(encoded)
-    store = stores.at(os.fsdecode(address.store))
+def _has_shared_bytes(obj: Any, kind: Kind) -> bool:
+    if kind in (Kind.ARRAY_SUBCLASS, Kind.MASKED):
+        return places.locate(obj) is not None
+    if kind is Kind.ARROW_COLUMN:
+        buffers = (buffer for chunk in obj.__arrow_array__().chunks for buffer in chunk.buffers() if buffer)
+        return any(places.locate(np.frombuffer(buffer, np.uint8)) for buffer in buffers)
+    if kind is Kind.TENSOR and type(obj) is sys.modules["torch"].Tensor and (obj.is_leaf or not obj.requires_grad):
+        from shmarray._objects import tensors
+
+        return any(map(tensors.is_ours, tensors.storages_of(obj)))
+    return False
+
+
+def _reduce_storage(obj: Any, kind: Kind) -> Any:
+    from shmarray._objects import tensors
+
+    storage, dtype = (obj, None) if kind is Kind.STORAGE else tensors.untyped_parts(obj)
+    # Even when it must go by value: torch's own reducer would move the storage out of our memory.
+    if not tensors.is_ours(storage):
+        return NotImplemented
+    return (
+        (tensors.storage_of, (tensors.bytes_of(storage),))
+        if dtype is None
+        else (tensors.typed_storage, (storage, dtype))
+    )
+
+
+def attach_value(path: bytes, value: str, mode: Mode, ticket: str | None) -> Mapping:
+    store = stores.at(os.fsdecode(path))
     try:
-        value = memory = attachment.by_id(store, address.value, address.mode, through_hold=ticket is not None)
-        if address.memory != address.value:
-            memory = attachment.by_id(store, address.memory, address.mode, through_hold=True)
+        return attachment.by_id(store, value, mode, through_hold=ticket is not None)
     except NotFoundError:
-        raise NotFoundError(
-            f"the referenced array has left the store {store.label}. "
-            + (
-                "Its sender and the sender's parent exited before it was received, or it was received already"
-                if ticket
-                else "A Ref holds nothing: keep a view alive until it is used, or pass `keep` to `ref`"
-            )
-        ) from None
+        why = "A Ref holds nothing: keep a view alive until it is used, or pass `keep` to `ref`"
+        if ticket is not None:
+            why = "Its sender and the sender's parent exited before it was received, or it was received already"
+        raise NotFoundError(f"the referenced array has left the store {store.label}. {why}") from None
     finally:
         if ticket is not None:
             tickets.redeem(store, ticket)
-    array = places.array_at(value, memory, address.entry)
-    if not address.writeable:
+
+
+# References name these two, and may be read by a later release: keep their names and arguments.
+
+
+def _attach(path: bytes, value: str, memory: str, mode: Mode, ticket: str | None) -> tuple[Mapping, Mapping]:
+    held = attach_value(path, value, mode, ticket)
+    return held, held if memory == value else attachment.by_id(held.store, memory, mode, through_hold=True)
+
+
+def _array(
+    segments: tuple[Mapping, Mapping],
+    dtype: Any,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    offset: int,
+    writeable: bool,
+) -> Array:
+    array = places.array_at(*segments, ArrayEntry(dtype, shape, strides, offset))
+    if not writeable:
         array.flags.writeable = False
     return array
 
 
-def _reduce(pickler: Any, obj: Array) -> Any:
-    place = places.locate_unmodified(obj)
-    if place is None:
-        return NotImplemented
-    address = _address_of(obj, place)
-    ticket = tickets.issue(place.value)
-    vars(pickler).setdefault("_shmarray_tickets", []).append((place.value.store, ticket))
-    return _array_at, (address, ticket)
+def teach(pickler_class: Any) -> None:
+    """Make a pickler send shared arrays by reference.
 
+    Through `reducer_override`: it sees subclasses, may decline, and outranks the reducers that torch registers.
+    """
+    if not isinstance(pickler_class, type) or not issubclass(pickler_class, pickle.Pickler):
+        return
+    if _MESSAGE in vars(pickler_class):
+        return
+    earlier: Callable[[Any, Any], Any] | None = getattr(pickler_class, "reducer_override", None)
+    plain_dump = pickler_class.dump
+    other, array = Kind.OTHER, Kind.ARRAY
 
-def install() -> None:
-    """Teach multiprocessing's pickler, and only that one, to send shared arrays by reference."""
-    earlier: Callable[[Any, Any], Any] | None = getattr(ForkingPickler, "reducer_override", None)
-
-    # Not `ForkingPickler.register`: this can decline, which leaves other arrays' pickles as they were.
     def reducer_override(pickler: Any, obj: Any) -> Any:
-        if type(obj) is np.ndarray and (reduced := _reduce(pickler, obj)) is not NotImplemented:
-            return reduced
+        kind = KINDS[type(obj)]
+        if kind is not other and (kind is not array or obj.base is not None):
+            if pickler._shmarray_message is None:
+                pickler._shmarray_message = Message(with_tickets=True)
+            if (reduced := pickler._shmarray_message.reduce(obj, kind)) is not NotImplemented:
+                return reduced
         return NotImplemented if earlier is None else earlier(pickler, obj)
-
-    plain_dump = ForkingPickler.dump
 
     def dump(pickler: Any, obj: Any) -> None:
         try:
             plain_dump(pickler, obj)
         except BaseException:
             # The message will never be sent, so nothing is in transit.
-            for store, ticket in vars(pickler).pop("_shmarray_tickets", ()):
-                tickets.redeem(store, ticket)
+            if pickler._shmarray_message is not None:
+                pickler._shmarray_message.withdraw()
             raise
+        finally:
+            pickler._shmarray_message = None
 
-    ForkingPickler.dump = dump  # type: ignore[method-assign]
-    ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
-
-
-class Ref:
-    """A small reference to a shared array, which any pickler carries. Made by `ref`."""
-
-    __module__ = "shmarray"
-
-    def __init__(self, address: bytes) -> None:
-        self._address = address
-
-    def get(self) -> Any:
-        """Attach what was referred to. Raises `NotFoundError` if it is gone."""
-        return _array_at(self._address)
-
-    def __repr__(self) -> str:
-        return f"<shmarray.Ref to {_decode(self._address).value}>"
-
-
-def ref(obj: Any, *, keep: Literal[False] | timedelta = False) -> Ref:
-    """A `Ref` to a shared array or a view of one, for Dask, Ray, Celery or any other pickler.
-
-    It holds nothing, unless `keep` is a timedelta: then the value stays that long after its last view.
-    """
-    seconds = arguments.keep_seconds(keep)
-    if keep is True:  # type: ignore[comparison-overlap]
-        raise ValueError("a Ref's keep must be a timedelta: nothing could release one that is kept for ever")
-    place = places.locate_unmodified(obj) if isinstance(obj, np.ndarray) else None
-    if place is None:
-        raise ValueError(f"this {type(obj).__name__} is not in the store; `share` it first")
-    if seconds:
-        attachment.supervised(place.value.store)
-        creation.add_hold(place.value.store, place.value.id, holds.Linger(seconds))
-    return Ref(_address_of(obj, place))
+    for name, member in {_MESSAGE: None, "dump": dump, "reducer_override": reducer_override}.items():
+        setattr(pickler_class, name, member)

@@ -1,38 +1,75 @@
-"""Between Python objects and stored values."""
+"""From a stored value to its object, and from an object to the stored value that it belongs to."""
 
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from shmarray._arrays import places
+from shmarray._arrays.layout import Array
 from shmarray._client import attachment
 from shmarray._client.mapping import Mapping
 from shmarray._errors import FormatError
+from shmarray._objects import packing
 from shmarray._store.descriptor import ArrayEntry, Descriptor
 
-ARRAY = "numpy.ndarray"
+
+def describe(type_name: str, entries: list[ArrayEntry], size: int, nbytes: int) -> Descriptor:
+    return Descriptor(type_name, size, nbytes, entries, time.time(), os.getpid())
 
 
-def describe_array(entry: ArrayEntry, size: int, nbytes: int, version: str | None = None) -> Descriptor:
-    return Descriptor(ARRAY, size, nbytes, [entry], time.time(), os.getpid(), version=version)
+def leaves_of(value: Mapping, parts: Sequence[Mapping]) -> list[Array]:
+    """Each is its own root: SciPy copies an array whose base is much larger than itself."""
+    try:
+        return [
+            places.array_at(value, value if entry.segment is None else parts[entry.segment], entry)
+            for entry in value.descriptor.arrays
+        ]
+    except IndexError:
+        raise FormatError("a stored array lies in a segment that its value does not refer to") from None
+
+
+def pickle_of(value: Mapping) -> bytes | None:
+    if value.descriptor.pickle is None:
+        return None
+    offset, size = value.descriptor.pickle
+    return value[value.start + offset : value.start + offset + size]
 
 
 def rebuild(value: Mapping) -> Any:
     """The object that a mapped value stands for."""
-    descriptor = value.descriptor
-    if descriptor.type != ARRAY or len(descriptor.arrays) != 1:
-        raise FormatError(f"this release cannot read a stored {descriptor.type!r}; upgrade shmarray")
-    entry, memory = descriptor.arrays[0], value
-    if entry.segment is not None:
-        memory = attachment.by_id(value.store, descriptor.refers[entry.segment], value.mode, through_hold=True)
-    return places.array_at(value, memory, entry)
+    parts = [attachment.by_id(value.store, part, value.mode, through_hold=True) for part in value.descriptor.refers]
+    return packing.unpack(value.descriptor.type, leaves_of(value, parts), pickle_of(value))
+
+
+def arrays_in(obj: object) -> list[Array]:
+    """None, for an object that cannot be pickled."""
+    try:
+        return packing.pack(obj).leaves
+    except Exception:
+        return []
 
 
 def value_of(obj: object) -> Mapping:
     """The stored value that `obj` belongs to."""
-    place = places.locate(obj) if isinstance(obj, np.ndarray) else None
-    if place is None:
+    found = {place.value.id: place.value for place in map(places.locate, arrays_in(obj)) if place is not None}
+    if not found:
         raise ValueError(f"this {type(obj).__name__} is not in the store")
-    return place.value
+    for value in found.values():
+        if found.keys() <= {value.id, *value.descriptor.refers}:
+            return value
+    raise ValueError(f"this {type(obj).__name__} has arrays of {len(found)} stored values; pass one of its arrays")
+
+
+def is_stored_as(value: Mapping, packed: packing.Packed, found: Sequence[places.Place | None]) -> bool:
+    """Whether rebuilding `value` would give just this object, whose leaves lie at `found`."""
+    stored = value.descriptor
+    if packed.pickle is None or packed.pickle != pickle_of(value) or len(found) != len(stored.arrays):
+        return False
+    for leaf, place, entry in zip(packed.leaves, found, stored.arrays, strict=True):
+        memory = value.id if entry.segment is None else stored.refers[entry.segment]
+        if place is None or (place.memory.id, place.memory.mode) != (memory, value.mode):
+            return False
+        if place.entry(leaf) != ArrayEntry(entry.dtype, entry.shape, entry.strides, entry.offset):
+            return False
+    return True

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from shmarray._os.files import File
 from shmarray._os.libc import last_error, libc
 
 _Files = tuple[str, str, tuple[str, ...]]
@@ -29,9 +30,9 @@ def is_tmpfs(fd: int) -> bool:
     return bool(words[0] == _TMPFS_MAGIC)
 
 
-def _lines(path: str) -> list[list[str]]:
-    with open(path, encoding="utf-8", errors="surrogateescape") as file:
-        return [line.split() for line in file]
+def _lines(path: str, separator: str | None = None, most: int = -1) -> list[list[str]]:
+    with File(path) as file:
+        return [line.split(separator, most) for line in os.fsdecode(file.readall()).splitlines()]
 
 
 def machine_memory(proc: str = "/proc") -> Memory:
@@ -62,8 +63,7 @@ def available_memory() -> int:
 
 def _cgroup_folders(proc: str) -> Iterator[tuple[str, _Files]]:
     try:
-        with open(f"{proc}/self/cgroup", encoding="utf-8", errors="surrogateescape") as file:
-            groups = [line.rstrip("\n").split(":", 2) for line in file]
+        groups = _lines(f"{proc}/self/cgroup", ":", 2)
     except OSError:
         return
     paths = {controller: path for _, controllers, path in groups for controller in controllers.split(",")}

@@ -30,6 +30,15 @@ class Descriptor(msgspec.Struct, omit_defaults=True, gc=False):
     creator: int
     refers: tuple[str, ...] = ()
     version: str | None = None
+    # The offset and length, in the data, of a pickle that points into `arrays`. None for a bare array.
+    pickle: tuple[int, int] | None = None
+    private_nbytes: int = 0
+    # Only the start of its data is committed, and clients commit more.
+    grows: bool = False
+    # Those of `refers` that grow.
+    growing: tuple[str, ...] = ()
+    # It may come to hold segments that `refers` does not list.
+    adopts: bool = False
     # Features that a reader must know to read the value rightly. Other new fields may be ignored.
     needs: tuple[str, ...] = ()
 

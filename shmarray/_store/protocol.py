@@ -34,6 +34,16 @@ class Create(Message):
     overflow: bool = False
     # The memory that the client's cgroup and machine have left, if that is less than it needs.
     room: int | None = None
+    # For a segment that grows: the bytes that are to count for now.
+    charge: Annotated[int, msgspec.Meta(gt=0)] | None = None
+
+
+class Grow(Message):
+    """Set what a growing segment counts for. Answered by `Held`, through which the client commits more."""
+
+    id: SegmentId
+    charge: Annotated[int, msgspec.Meta(gt=0)]
+    room: int | None = None
 
 
 class Open(Message):
@@ -101,7 +111,7 @@ class Stop(Message):
     """Answered by `Done`; the connection closes when the daemon has left."""
 
 
-Request = Create | Open | Find | Lock | Inspect | Publish | Unlink | SetKeep | Status | Stop
+Request = Create | Grow | Open | Find | Lock | Inspect | Publish | Unlink | SetKeep | Status | Stop
 
 
 class Held(Message):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shmarray._errors import FormatError
 from shmarray._os.files import read_all
-from shmarray._os.memory import round_up
+from shmarray._os.memory import PAGE, round_up
 from shmarray._store import descriptor, names
 
 FORMAT_VERSION = 1
@@ -18,7 +18,7 @@ _FOOTER = struct.Struct(f"<{names.MAX_BYTES}sdd16xQII8s")
 SMALLEST = _FOOTER.size
 _NAME_AND_KEEP = struct.Struct(f"<{names.MAX_BYTES}sd")
 _SECONDS = struct.Struct("<d")
-_REFERS_TO_OTHERS = 1
+_REFERS_TO_OTHERS, _GROWS, _ADOPTS = 1, 2, 4
 # Enough for the footer and a bare array's descriptor in one read.
 _FIRST_READ = 1024
 
@@ -32,15 +32,17 @@ class Footer(NamedTuple):
     idle_since: float
     descriptor_size: int
     refers_to_others: bool
+    grows: bool
+    adopts: bool
     format_version: int
 
 
-def build(value: descriptor.Descriptor, name: str | None = None, keep: float = 0.0) -> bytes:
-    """The trailer of a new segment, to be written at `value.size`."""
-    text = descriptor.encode(value)
+def build(value: descriptor.Descriptor, name: str | None = None, keep: float = 0.0, size: int = 0) -> bytes:
+    """The trailer of a new segment, to be written at `value.size`. It has at least `size` bytes."""
+    text = descriptor.encode(value).ljust(size - _FOOTER.size)
     # Aligned, so that the footer lies in one page and each write to it is whole or absent.
     text = text.ljust(round_up(value.size + len(text), _FOOTER.size) - value.size)
-    flags = _REFERS_TO_OTHERS if value.refers else 0
+    flags = _REFERS_TO_OTHERS * bool(value.refers) | _GROWS * value.grows | _ADOPTS * value.adopts
     return text + _FOOTER.pack((name or "").encode(), keep, 0.0, len(text), flags, FORMAT_VERSION, _MAGIC)
 
 
@@ -57,7 +59,8 @@ def _parse_footer(tail: bytes, file_size: int) -> Footer | None:
             names.encode(name)
         except ValueError:
             return None
-    return Footer(name, keep, idle_since, size, bool(flags & _REFERS_TO_OTHERS), version)
+    refers, grows, adopts = flags & _REFERS_TO_OTHERS > 0, flags & _GROWS > 0, flags & _ADOPTS > 0
+    return Footer(name, keep, idle_since, size, refers, grows, adopts, version)
 
 
 def read_footer(fd: int, file_size: int) -> Footer | None:
@@ -67,6 +70,14 @@ def read_footer(fd: int, file_size: int) -> Footer | None:
 
 def data_size(file_size: int, footer: Footer) -> int:
     return file_size - _FOOTER.size - footer.descriptor_size
+
+
+def charge(fd: int) -> int:
+    """The memory that a segment counts for: all of its size, unless it grows."""
+    status = os.fstat(fd)
+    if 512 * status.st_blocks < status.st_size and (footer := read_footer(fd, status.st_size)) and footer.grows:
+        return 512 * status.st_blocks
+    return round_up(status.st_size, PAGE)
 
 
 def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:

@@ -1,0 +1,91 @@
+"""Bytes that grow in place, for every process at once.
+
+The segment spans all the address space that it may ever need, and only its start is committed. So growth
+moves nothing, and every view stays valid and shared.
+"""
+
+import numpy as np
+
+from shmarray._arrays import layout, places
+from shmarray._arrays.layout import Array
+from shmarray._client import creation, locks
+from shmarray._client.store import Store
+from shmarray._errors import StoreFullError
+from shmarray._objects import packing, values
+from shmarray._os import limits, memory
+from shmarray._os.files import File
+from shmarray._store import sizes
+
+# A header of 8-byte words comes first. Each is written by one store instruction, so it is never torn.
+_HEADER = packing.ALIGNMENT
+_USED, _COMMITTED = range(2)
+# Address space is finite too: this lets a process have about two thousand.
+_LARGEST_DEFAULT_SPAN = 64 << 30
+_LARGEST_STEP = 16 << 20
+
+
+class Growing:
+    """Rebuilt from `header`, the one array that pickles mention."""
+
+    def __init__(self, header: Array) -> None:
+        place = places.locate(header)
+        if place is None or not place.memory.descriptor.grows:
+            raise TypeError("a growing container cannot be copied into this one; store its elements instead")
+        self.header, self._place, self._words = header, place, header.data
+        self.writable = place.memory.mode == "r+" and header.flags.writeable
+        self.span = place.memory.descriptor.size - _HEADER
+        # Most of it is not committed, so it is only ever sliced.
+        self.bytes = self.array((self.span,), np.dtype(np.uint8))
+
+    @classmethod
+    def create(cls, store: Store, capacity: int) -> "Growing":
+        span = max(min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN), 2 * capacity)
+        entry = layout.packed_entry((_HEADER // 8,), np.dtype(np.uint64), False)
+        descriptor = values.describe(packing.ARRAY, [entry], memory.round_up(span, memory.HUGE_PAGE), _HEADER)
+        descriptor.grows = True
+        value = creation.create_growing(store, descriptor)
+        header = places.array_at(value, value, entry)
+        header[_COMMITTED] = memory.PAGE
+        growing = cls(header)
+        growing.reserve(capacity, exactly=True)
+        return growing
+
+    @property
+    def used(self) -> int:
+        """A count that belongs to the container. Raising it is what publishes the bytes written before."""
+        return self._words[_USED]
+
+    @used.setter
+    def used(self, count: int) -> None:
+        self._words[_USED] = count
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+        entry = layout.packed_entry(shape, dtype, False)
+        entry.offset = _HEADER
+        array = places.array_at(self._place.value, self._place.memory, entry)
+        array.flags.writeable &= self.header.flags.writeable
+        return array
+
+    def locked(self) -> File:
+        """Use it in a `with`. The writers' lock, which a killed owner releases."""
+        if not self.writable:
+            raise ValueError("it was attached read-only or copy-on-write; attach it with mode 'r+' to change it")
+        return locks.lock_briefly(self._place.memory)
+
+    def reserve(self, size: int, *, exactly: bool = False) -> None:
+        """Commit at least the first `size` bytes. The caller has the lock."""
+        committed, needed = self._words[_COMMITTED], _HEADER + size
+        if needed <= committed:
+            return
+        if size > self.span:
+            raise StoreFullError(
+                f"{sizes.show(size)} is more than the {sizes.show(self.span)} that this container can grow to; "
+                "make it with a larger `capacity`"
+            )
+        ample = min(max(needed, committed + min(committed, _LARGEST_STEP)), _HEADER + self.span)
+        try:
+            self._words[_COMMITTED] = creation.grow(self._place.memory, committed, needed if exactly else ample)
+        except StoreFullError:
+            if exactly:
+                raise
+            self.reserve(size, exactly=True)

@@ -1,0 +1,169 @@
+"""`sparse.Matrix`.
+
+Beside its first format it has an *index*: a small segment with a slot for each format. Whoever builds one
+shares it, makes the index hold it, and writes its id in the slot.
+"""
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shmarray._arrays import layout, places
+from shmarray._arrays.layout import Array
+from shmarray._client import attachment, creation
+from shmarray._client import store as stores
+from shmarray._client.creation import Naming
+from shmarray._errors import MismatchError, NotFoundError
+from shmarray._objects import arguments, extras, packing, sharing, values
+from shmarray._objects.arguments import Keep
+from shmarray._objects.kinds import KINDS, CanRefer, Kind
+from shmarray._objects.locking import lock
+from shmarray._store import holds
+
+# In DGL's order of preference.
+_FORMATS = ("coo", "csr", "csc")
+_SLOT = np.dtype([("id", "S32"), ("ready", "?")])
+
+scipy_sparse: Any = extras.require("scipy.sparse")
+
+
+class Matrix:
+    """One sparse matrix, from SciPy or torch, in any of the formats COO, CSR and CSC."""
+
+    __module__ = "shmarray.sparse"
+
+    def __init__(self, m: Any, *, name: str | None = None, keep: Keep = False) -> None:
+        arguments.naming(name, keep)
+        self.__setstate__((_to_scipy(m), _new_index()))
+        self.__setstate__(sharing.share(self, name=name, keep=keep)._state)
+
+    def __setstate__(self, state: tuple[Any, Array]) -> None:
+        self._first, index = self._state = state
+        place = places.locate(index)
+        if place is None or not place.memory.descriptor.adopts:
+            raise TypeError("a sparse.Matrix cannot be copied into this container; store one of its formats instead")
+        self._mode = place.memory.mode
+        # Writable whatever the mode: adding a format changes no value.
+        self._index = attachment.by_id(place.memory.store, place.memory.id, "r+", through_hold=False)
+        self._slots = values.rebuild(self._index)
+        self._attached = {self._first.format: self._first}
+
+    def _reduce_shared(self, can_refer: CanRefer) -> Any:
+        first, index = self._state
+        return object.__new__, (Matrix,), (first, index if can_refer(index) else _new_index())
+
+    def __reduce__(self) -> Any:
+        return Matrix, (self._first,)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        shape: tuple[int, int] = self._first.shape
+        return shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self._first.dtype
+        return dtype
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        """Those that exist now, whichever process built them."""
+        ready = zip(_FORMATS, self._slots["ready"], strict=True)
+        return tuple(format for format, built in ready if built or format == self._first.format)
+
+    def as_format(self, f: str) -> Any:
+        """A SciPy sparse array over shared memory. The first caller builds it, and it lasts as long as the matrix."""
+        if f not in _FORMATS:
+            raise ValueError(f"the format must be 'coo', 'csr' or 'csc', not {f!r}")
+        if f not in self._attached:
+            slot = self._slots[_FORMATS.index(f)]
+            if not self._attach(f, slot):
+                with lock(self._slots):
+                    if not self._attach(f, slot):
+                        self._build(f, slot)
+        # SciPy's in-place methods rebind attributes, which must not reach the next caller.
+        return copy.copy(self._attached[f])
+
+    def _attach(self, format: str, slot: Any) -> bool:
+        if slot["ready"]:
+            try:
+                value = attachment.by_id(self._index.store, slot["id"].decode(), self._mode, through_hold=True)
+            except NotFoundError:  # It had overflowed, and the daemon died.
+                return False
+            self._attached[format] = values.rebuild(value)
+        return format in self._attached
+
+    def _build(self, format: str, slot: Any) -> None:
+        store = self._index.store
+        value, _ = sharing.put(store, _canonical(self._first.asformat(format, copy=True)), Naming())
+        creation.add_hold(store, value.id, holds.PartOf(self._index.id))
+        slot["ready"] = False
+        slot["id"] = value.id
+        slot["ready"] = True
+        self._attach(format, slot)
+
+    def _elementwise(self, other: object, operation: Callable[[Any, Any], Any]) -> "Matrix":
+        if not isinstance(other, Matrix):
+            return NotImplemented  # type: ignore[no-any-return]
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            raise MismatchError(
+                f"elementwise operands must agree in dtype and shape: {self.dtype} {self.shape} "
+                f"and {other.dtype} {other.shape}"
+            )
+        format = min((*self.formats, *other.formats), key=_FORMATS.index)
+        return Matrix(operation(self.as_format(format), other.as_format(format)).asformat(format))
+
+    def __add__(self, other: "Matrix") -> "Matrix":
+        return self._elementwise(other, operator.add)
+
+    def __sub__(self, other: "Matrix") -> "Matrix":
+        return self._elementwise(other, operator.sub)
+
+    def __mul__(self, other: "Matrix") -> "Matrix":
+        return self._elementwise(other, operator.mul)
+
+    def __repr__(self) -> str:
+        return f"<shmarray.sparse.Matrix of {self.dtype} {self.shape} in {', '.join(self.formats)}>"
+
+
+def _new_index() -> Array:
+    entry = layout.packed_entry((len(_FORMATS),), _SLOT, False)
+    size = len(_FORMATS) * _SLOT.itemsize
+    descriptor = values.describe(packing.ARRAY, [entry], size, size)
+    descriptor.adopts = True
+    index: Array = creation.create(stores.current(), descriptor, Naming(), (), values.rebuild, zeroed=True)[1]
+    return index
+
+
+def _to_scipy(m: Any) -> Any:
+    if isinstance(m, Matrix):
+        return m._first
+    if KINDS[type(m)] is Kind.TENSOR:
+        m = _from_torch(m)
+    if not scipy_sparse.issparse(m):
+        raise TypeError(f"a Matrix is made from a SciPy or torch sparse matrix, not {type(m).__name__}")
+    if m.ndim != 2:
+        raise ValueError(f"a Matrix has 2 dimensions, not {m.ndim}")
+    return _canonical(getattr(scipy_sparse, f"{m.format if m.format in _FORMATS else 'csr'}_array")(m))
+
+
+def _canonical(m: Any) -> Any:
+    """SciPy would otherwise sort a compressed matrix in place, under its other readers."""
+    if m.format != "coo" and not m.has_canonical_format:
+        m = m.copy()
+        m.sum_duplicates()
+    return m
+
+
+def _from_torch(tensor: Any) -> Any:
+    from shmarray._objects import tensors
+
+    format = str(tensor.layout).removeprefix("torch.sparse_")
+    if format not in _FORMATS or tensor.ndim != 2 or tensor.dense_dim():
+        raise ValueError(f"a Matrix needs a 2-d COO, CSR or CSC tensor, not {tensor.layout} {tuple(tensor.shape)}")
+    *indices, data = map(tensors.array_of, tensors.reduce_sparse(tensor)[1][:-1])
+    parts = (data, tuple(indices[0])) if format == "coo" else (data, indices[1], indices[0])
+    return getattr(scipy_sparse, f"{format}_array")(parts, shape=tuple(tensor.shape))

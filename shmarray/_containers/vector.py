@@ -1,0 +1,198 @@
+"""`Vector`. Writers take a lock, write, and then raise the length; readers need no lock."""
+
+import math
+import operator
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmarray._arrays import copying, dtypes
+from shmarray._arrays.layout import Array
+from shmarray._client import store as stores
+from shmarray._containers.growing import Growing
+from shmarray._objects import arguments
+from shmarray._objects.arguments import Keep
+from shmarray._objects.kinds import CanRefer
+from shmarray._objects.sharing import share
+
+# A string is its length and its UTF-8 in a second segment, the heap. The element is its offset there,
+# so that one write replaces it. Offset 0 is the empty string.
+_STRING_LENGTH = struct.Struct("<Q")
+# What each kind of number may be stored as.
+_FITS = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c"}
+
+
+class Vector:
+    """A growable sequence of numbers, fixed-shape rows or strings, for many processes at once.
+
+    `dtype` is any fixed-size dtype, one with a shape such as `("f4", (3,))` or `"float32x3"` for rows, or `str`.
+    `capacity` only reserves memory for that many elements; the length starts at 0.
+    """
+
+    __module__ = "shmarray"
+
+    def __init__(self, dtype: object, *, name: str | None = None, capacity: int = 0, keep: Keep = False) -> None:
+        arguments.naming(name, keep)
+        if operator.index(capacity) < 0:
+            raise ValueError(f"capacity cannot be negative: {capacity}")
+        is_text = dtype is str or (isinstance(dtype, str) and dtype in ("str", "string"))
+        element, row = dtypes.resolve(np.uint64 if is_text else dtype)
+        if not (size := element.itemsize * math.prod(row)):
+            raise ValueError(f"the elements of a Vector must have a size, and {dtype!r} has none")
+        store = stores.current()
+        heap = Growing.create(store, 0) if is_text else None
+        if heap is not None:
+            heap.used = _STRING_LENGTH.size
+        elements = Growing.create(store, operator.index(capacity) * size)
+        self.__setstate__((dtypes.encode(element), row, elements.header, heap.header if heap else None))
+        self.__setstate__(share(self, name=name, keep=keep)._state)
+
+    def __setstate__(self, state: tuple[dtypes.Spelling, tuple[int, ...], Array, Array | None]) -> None:
+        spelling, self._row, header, heap = self._state = state
+        self._element = dtypes.decode(spelling)
+        self._size = self._element.itemsize * math.prod(self._row)
+        self._store = Growing(header)
+        self._heap = None if heap is None else Growing(heap)
+        self._slots = self._store.array((self._store.span // self._size, *self._row), self._element)
+
+    def _reduce_shared(self, can_refer: CanRefer) -> Any:
+        source = self if can_refer(self._store.header) else _filled(*self.__reduce__()[1])
+        return object.__new__, (Vector,), source._state
+
+    def __reduce__(self) -> Any:
+        return _filled, (self.dtype, self[:])
+
+    @property
+    def dtype(self) -> np.dtype[Any] | type[str]:
+        """`str`, or a NumPy dtype, whose `shape` is that of a row."""
+        if self._heap is not None:
+            return str
+        return np.dtype((self._element, self._row)) if self._row else self._element
+
+    def __len__(self) -> int:
+        return self._store.used
+
+    def array(self) -> Array:
+        """A view of the present elements. It stays valid and shared as the vector grows."""
+        if self._heap is not None:
+            raise TypeError("strings differ in length, so no array can view them; use list(vector)")
+        return self._store.array((len(self), *self._row), self._element)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self.array()[index] if self._heap is None else [self[i] for i in range(len(self))[index]]
+        slot = self._slots[self._position(index)]
+        if self._heap is None:
+            return slot
+        start = int(slot) + _STRING_LENGTH.size
+        heap = self._heap.bytes.data
+        return str(heap[start : start + _STRING_LENGTH.unpack_from(heap, int(slot))[0]], "utf-8", "surrogatepass")
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self[:]
+
+    def __setitem__(self, index: int, value: object) -> None:
+        checked = self._check([value])
+        with self._store.locked():
+            position = self._position(index)
+            self._slots[position : position + 1] = self._to_slots(checked)
+
+    def append(self, value: object) -> None:
+        """Add one element."""
+        self.extend([value])
+
+    def extend(self, values: Iterable[object]) -> None:
+        """Add elements. They appear together and side by side, or not at all."""
+        checked = self._check(values)
+        with self._store.locked():
+            self._grow_by(self._to_slots(checked))
+
+    def resize(self, size: int) -> None:
+        """Truncate, or add zeros or empty strings."""
+        if operator.index(size) < 0:
+            raise ValueError(f"size cannot be negative: {size}")
+        with self._store.locked():
+            if size > len(self):
+                self._grow_by(np.broadcast_to(np.zeros((), self._element), (size - len(self), *self._row)))
+            else:
+                self._store.used = operator.index(size)
+
+    def __repr__(self) -> str:
+        return f"<shmarray.Vector of {len(self)} {'str' if self._heap else self.dtype}>"
+
+    def _position(self, index: int) -> int:
+        length, index = len(self), operator.index(index)
+        if not -length <= index < length:
+            raise IndexError(f"index {index} is out of range for a Vector of {length}")
+        return index % length
+
+    def _grow_by(self, slots: Array) -> None:
+        start = len(self)
+        stop = start + len(slots)
+        self._store.reserve(stop * self._size)
+        copying.copy(self._slots[start:stop], slots)
+        self._store.used = stop
+
+    def _to_slots(self, checked: Array | list[bytes]) -> Array:
+        if isinstance(checked, np.ndarray):
+            return checked
+        assert self._heap is not None
+        start, data = self._heap.used, b"".join(checked)
+        self._heap.reserve(start + len(data))
+        self._heap.bytes.data[start : start + len(data)] = data
+        self._heap.used = start + len(data)
+        return np.cumsum([start, *map(len, checked)], dtype=np.uint64)[:-1]
+
+    def _check(self, values: Iterable[object]) -> Array | list[bytes]:
+        if isinstance(values, str | bytes):
+            raise TypeError("extend takes many elements; for one, use append")
+        if self._heap is None:
+            return _as_elements(values[:] if isinstance(values, Vector) else values, self._element, self._row)
+        return list(map(_encode_string, values))
+
+
+def _filled(dtype: object, values: Iterable[object]) -> Vector:
+    """Pickles name this function."""
+    vector = Vector(dtype)
+    vector.extend(values)
+    return vector
+
+
+def _encode_string(value: object) -> bytes:
+    if not isinstance(value, str):
+        raise TypeError(f"a Vector of str cannot hold {type(value).__name__}")
+    data = value.encode("utf-8", "surrogatepass")
+    return _STRING_LENGTH.pack(len(data)) + data
+
+
+def _as_elements(values: Any, element: dtypes.DType, row: tuple[int, ...]) -> Array:
+    """Convert, but never drop a fraction, wrap an integer or cut a string."""
+    if not hasattr(values, "__array__"):
+        values = list(values)
+        if not values:
+            return np.empty((0, *row), element)
+    array = np.asarray(values, element if element.names and isinstance(values, list) else None)
+    if array.dtype != element:
+        source = _kind(array.dtype)
+        if source in "fO" and element.kind in "iu" and isinstance(values, list):
+            # NumPy reads integers that no one dtype holds as floats or objects.
+            exact = np.asarray(values, object)
+            if all(isinstance(value, int | np.integer) for value in exact.flat):
+                array, source = exact, "i"
+        widens = source == element.kind and np.can_cast(array.dtype, element, "safe")
+        if not widens and _kind(element) not in _FITS.get(source, ""):
+            raise TypeError(f"a Vector of {element} cannot hold {array.dtype} values")
+        if element.kind in "iu" and not widens and array.size:
+            bounds, low, high = np.iinfo(element), int(array.min()), int(array.max())
+            if low < bounds.min or high > bounds.max:
+                raise OverflowError(f"{low if low < bounds.min else high} is out of range for {element}")
+        array = array.astype(element)
+    if array.shape[1:] != row or not array.ndim:
+        raise ValueError(f"an element of this Vector has shape {row}, not {array.shape[1:]}")
+    return array
+
+
+def _kind(dtype: dtypes.DType) -> str:
+    return ("i" if "int" in dtype.name else "f") if dtypes.is_extension(dtype) else dtype.kind

@@ -1,0 +1,63 @@
+"""Optional libraries: asking for one, and acting when somebody else imports one."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def require(module: str) -> ModuleType:
+    """Each extra is named after its top-level package."""
+    extra = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name not in (extra, module):
+            raise
+        raise ModuleNotFoundError(
+            f"this needs {extra}, shmarray's `{extra}` extra: `pip install '.[{extra}]'` in the checkout, "
+            f"or `pip install {extra}`",
+            name=extra,
+        ) from None
+
+
+class _AfterImport:
+    """A finder that finds nothing itself, and has the real loader call back when it is done."""
+
+    def __init__(self) -> None:
+        self.actions: dict[str, Callable[[ModuleType], None]] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        # Taken out for the search, which comes by here again.
+        action = self.actions.pop(name, None)
+        if action is None:
+            return None
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.actions[name] = action
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name and self.actions.pop(name, None) is not None:
+                    action(module)
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec
+
+
+_finder = _AfterImport()
+
+
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Run `action` on the module now if it is imported, and otherwise when it is."""
+    if sys.modules.get(name) is not None:
+        action(importlib.import_module(name))
+        return
+    _finder.actions[name] = action
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)

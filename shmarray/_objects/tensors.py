@@ -1,0 +1,136 @@
+"""torch tensors as arrays, and back. Only reached once torch is imported."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from shmarray._arrays import dtypes, places
+from shmarray._arrays.layout import Array
+from shmarray._errors import CudaError
+
+# Set on a storage that we made: its address alone cannot say which stored value it belongs to.
+_ROOT = "_shmarray_root"
+
+
+def _require_host(device: torch.device) -> None:
+    if device.type != "cpu":
+        raise CudaError(f"cannot take a tensor on {device}: this release stores host arrays only; call .cpu() first")
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Array:
+    _require_host(storage.device)
+    address, size = storage.data_ptr(), storage.nbytes()
+    root: Array | None = getattr(storage, _ROOT, None)
+    if root is not None and root.size == size and (not size or root.ctypes.data == address):
+        return root
+    if not size:
+        return np.empty(0, np.uint8)
+    # Not through `.numpy()`, which would forbid the caller's tensor ever to be resized.
+    return places.bytes_at(address, size, storage)
+
+
+def is_ours(storage: torch.UntypedStorage) -> bool:
+    return storage.device.type == "cpu" and places.locate(bytes_of(storage)) is not None
+
+
+def storage_of(array: Array) -> torch.UntypedStorage:
+    """A storage over a flat array of bytes."""
+    if not array.flags.writeable:
+        alias = places.privately_writable(array)
+        # torch has no read-only flag, and a write to somebody's read-only mapping would crash.
+        array = array.copy() if alias is None else alias
+    storage = torch.from_numpy(array).untyped_storage()
+    setattr(storage, _ROOT, array)
+    return storage
+
+
+def typed_storage(storage: torch.UntypedStorage, dtype: str) -> Any:
+    return torch.TypedStorage(wrap_storage=storage, dtype=getattr(torch, dtype), _internal=True)  # type: ignore[no-untyped-call]
+
+
+def untyped_parts(typed: Any) -> tuple[torch.UntypedStorage, str]:
+    return typed._untyped_storage, str(typed.dtype).removeprefix("torch.")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether an array can say all there is to say about it."""
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor) or not _is_dense(tensor):
+        return False
+    try:
+        dtypes.resolve(tensor.dtype)
+    except TypeError:
+        return False
+    return not tensor.is_meta
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    if not _is_dense(tensor):
+        raise ValueError("only a dense tensor has an array; see `to_dense`, `resolve_conj` and `resolve_neg`")
+    dtype = dtypes.resolve(tensor.dtype)[0]
+    offset = int(tensor.storage_offset()) * dtype.itemsize if tensor.numel() else 0
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    array: Array = np.ndarray(tensor.shape, dtype, bytes_of(tensor.untyped_storage()), offset, strides)
+    if (place := places.locate(array)) is not None and place.memory.mode == "r":
+        array.flags.writeable = False
+    return array
+
+
+def tensor_of(array: Array) -> torch.Tensor:
+    dtype = getattr(torch, array.dtype.name, None)
+    if not isinstance(dtype, torch.dtype) or not array.dtype.isnative:
+        raise TypeError(f"torch has no dtype for {array.dtype}")
+    steps = [
+        stride if length > 1 else max(stride, 0) for stride, length in zip(array.strides, array.shape, strict=True)
+    ]
+    if any(step < 0 or step % array.itemsize for step in steps) or not array.flags.aligned:
+        raise ValueError(f"torch cannot view {array.dtype} elements with strides {array.strides}; copy them first")
+    storage = storage_of(places.span_of(array))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, array.shape, [s // array.itemsize for s in steps])
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    if (reduced := reduce_sparse(tensor)) is not NotImplemented:
+        return [part.untyped_storage() for part in reduced[1][:-1]]
+    return [tensor.untyped_storage()] if tensor.layout == torch.strided else []
+
+
+def reduce(tensor: torch.Tensor) -> Any:
+    """torch's own reduction, where that works without `torch.load`."""
+    if tensor.layout != torch.strided:
+        return reduce_sparse(tensor)
+    rebuild, arguments = tensor.__reduce_ex__(2)  # type: ignore[no-untyped-call]
+    if rebuild is torch._tensor._rebuild_from_type_v2:
+        return rebuild, (*arguments[:2], _with_typed_storage(arguments[2]), *arguments[3:])
+    return rebuild, _with_typed_storage(arguments)
+
+
+def _with_typed_storage(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    # For newer dtypes, torch pickles an untyped storage and counts on getting back a typed one.
+    if isinstance(arguments[0], torch.UntypedStorage):
+        return typed_storage(arguments[0], "uint8"), *arguments[1:]
+    return arguments
+
+
+def reduce_sparse(tensor: torch.Tensor) -> Any:
+    """torch's own rebuild parks each sparse tensor in a global list, where it would hold our memory."""
+    if tensor.layout == torch.strided:
+        return NotImplemented
+    options: dict[str, Any] = {"requires_grad": tensor.requires_grad, "check_invariants": False}
+    tensor = tensor.detach()
+    if tensor.layout == torch.sparse_coo:
+        make = functools.partial(torch.sparse_coo_tensor, is_coalesced=tensor.is_coalesced(), **options)
+        return make, (tensor._indices(), tensor._values(), tuple(tensor.shape))
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = tensor.crow_indices(), tensor.col_indices()
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        indices = tensor.ccol_indices(), tensor.row_indices()
+    else:
+        return NotImplemented
+    make = functools.partial(torch.sparse_compressed_tensor, layout=tensor.layout, **options)
+    return make, (*indices, tensor.values(), tuple(tensor.shape))
