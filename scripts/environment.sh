@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 use_environment() {
   local folder=$root/$1 python=${PYTHON:-python3} wanted
   shift
-  wanted=$({ echo "$root $*"; cat "$root/pyproject.toml" "$root/tests/requirements.txt"; } | cksum)
+  wanted=$({ echo "$root $*"; cat "$root/pyproject.toml" "$root"/{tests,scripts/benchmarks}/requirements.txt; } | cksum)
   if ! grep -qxsF "$wanted" "$folder/installed"; then
     echo "Installing into $folder" >&2
     if [ ! -x "$folder/bin/pip" ]; then

@@ -31,10 +31,16 @@ def signature(function):
 
 
 def surface():
-    for name in sorted(sa.__all__):
-        member = getattr(sa, name)
-        assert member.__doc__, name
-        yield name + signature(member) if inspect.isfunction(member) else name
+    for module in (sa, *(getattr(sa, name) for name in sa._SUBMODULES)):
+        for name in sorted(module.__all__):
+            member, path = getattr(module, name), f"{module.__name__}.{name}"
+            assert member.__doc__, path
+            is_ours = inspect.isfunction(member) or (
+                "__init__" in vars(member) and name not in ("Info", "Stats", "Ref")
+            )
+            yield path + signature(member) if is_ours else path
+            if inspect.isclass(member):
+                yield from (f"{path}.{attribute}" for attribute in sorted(vars(member)) if attribute[0] != "_")
 
 
 def test_the_public_surface_is_the_released_one():
@@ -43,7 +49,7 @@ def test_the_public_surface_is_the_released_one():
 
 def test_type_checkers_see_the_same_names():
     imports = [node for node in ast.walk(ast.parse(inspect.getsource(sa))) if isinstance(node, ast.ImportFrom)]
-    assert {alias.asname for node in imports for alias in node.names} == set(sa.__all__)
+    assert {alias.asname for node in imports for alias in node.names} == {*sa.__all__, *sa._SUBMODULES}
 
 
 @pytest.mark.parametrize(("name", "builtin"), ERRORS.items())

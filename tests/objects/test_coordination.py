@@ -75,7 +75,8 @@ def test_another_version_is_rebuilt_and_the_old_holders_keep_theirs():
 
 def test_a_factory_may_return_shared_memory_or_publish_it_itself():
     assert sa.get_or_create("x", lambda: sa.full(2, 1), version="1").tolist() == [1, 1]
-    assert sa.get_or_create("y", lambda: sa.full(1, 2, name="y"))[0] == 2
+    assert sa.get_or_create("y", lambda: sa.full(1, 2, name="y"), keep=True)[0] == 2
+    sa.unlink("y")
     assert sa.info(sa.get_or_create("z", lambda: sa.full(1, 3, name="z"), version="1")).version == "1"
 
 
@@ -103,10 +104,10 @@ def test_replace_ends_the_old_keep_and_leaves_the_old_views():
 def test_two_buffers_can_take_turns_under_one_name():
     buffers, ids = [sa.full(1, 0), sa.full(1, 1)], set()
     for turn in range(20):
-        sa.share(buffers[turn % 2], name="x", replace=True)
+        twin = sa.share(buffers[turn % 2], name="x", replace=True)
         assert np.shares_memory(sa.attach("x"), buffers[turn % 2])
         with pytest.raises(sa.NotFoundError, match="no newer value"):
-            sa.attach("x", newer_than=buffers[turn % 2])
+            sa.attach("x", newer_than=twin)
         ids.add(sa.info("x").id)
     assert (len(ids), sa.stats().segments) == (20, 3)
 
@@ -142,6 +143,18 @@ def test_a_lock_excludes_processes_and_threads(new_peer):
     for peer in peers:
         peer.result()
     assert counter[0] == 600
+
+
+def test_an_array_that_is_published_under_a_held_lock_is_locked_too(peer):
+    with sa.lock("x"):
+        held = sa.zeros(1, name="x")
+        with pytest.raises(PeerError, match="is taken"):
+            peer("sa.lock(sa.attach('x'), timeout=0).__enter__()")
+    with sa.lock(held):
+        peer.begin_waiting("sa.lock('x').__enter__()")
+        with pytest.raises(RuntimeError, match="already holds"), sa.lock("x"):
+            pass
+    peer.result()
 
 
 def test_a_lock_goes_to_waiters_in_turn(new_peer):

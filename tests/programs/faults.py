@@ -144,6 +144,37 @@ class LockOwner(Role):
         super().check()
 
 
+class Packer(Role):
+    def act(self):
+        part = sa.share(DATA, name="x")
+        sa.share({"part": part, "own": DATA}, name="whole")
+
+    def bystand(self):
+        super().bystand()
+        with contextlib.suppress(sa.NotFoundError):
+            assert all(np.array_equal(array, DATA) for array in sa.attach("whole").values())
+
+
+class Appender(Role):
+    def prepare(self):
+        sa.share([sa.Vector((DATA.dtype, DATA.shape)), sa.Vector(str)], name="vectors", keep=True)
+
+    def act(self):
+        rows, strings = sa.attach("vectors")
+        rows.extend([DATA, DATA])
+        strings.append("whole")
+
+    def bystand(self):
+        rows, strings = sa.attach("vectors")
+        assert len(rows) % 2 == 0 and (rows.array() == DATA).all() and set(strings) <= {"whole"}
+
+    def check(self):
+        self.act()
+        self.bystand()
+        sa.unlink("vectors")
+        super().check()
+
+
 def interrupt(role, moment):
     """The victim goes on living, so whatever it leaked would show."""
     struck = strike_at(moment, "KeyboardInterrupt")

@@ -123,11 +123,31 @@ def test_overflow_arrays_lose_only_their_names_with_the_daemon(container):
     assert "'big' is kept in overflow" in first("cli('daemon', 'stop', check=False).stderr")
     first("kill_daemon()")
     assert second("sa.names()") == ["small"]
-    assert first("a[0].all().item()")
+    assert first("a[0].all().item(), sa.is_shared(a[0])") == (True, False)
     with pytest.raises(PeerError, match="daemon died"):
         first("ForkingPickler.dumps(a[0])")
     first("a = sa.share(a[0], name='big')")
     assert second("sa.attach('big').all().item()")
+
+
+def test_a_daemon_killed_during_an_overflow_copy_fails_no_call(container):
+    first, second = container(DOCKER)
+    first("""
+        def strike(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "commit":
+                sys.setprofile(None)
+                kill_daemon()
+        sys.setprofile(strike)
+        a = sa.get_or_create("x", lambda: np.ones(80 << 20, "u1"))
+    """)
+    assert second("sa.attach('x').all().item()")
+
+
+def test_stop_is_refused_while_a_kept_value_refers_to_overflow_memory(container):
+    first, _ = container(DOCKER)
+    first("sa.share({'big': sa.zeros(80 << 20, 'u1')}, name='x', keep=True) and None")
+    assert "kept in overflow" in first("cli('daemon', 'stop', check=False).stderr")
+    first("sa.unlink('x')")
 
 
 def test_overflow_past_the_daemons_descriptors_is_refused(container):
@@ -181,19 +201,20 @@ def small_cgroup():
         folder.rmdir()
 
 
-@pytest.mark.parametrize("daemon_inside", [True, False])
-def test_a_cgroup_limit_is_an_error_and_not_a_kill(small_cgroup, daemon_inside):
+@pytest.mark.parametrize(("daemon_inside", "mib"), [(True, 64), (False, 64), (True, 1)])
+def test_a_cgroup_limit_is_an_error_and_not_a_kill(small_cgroup, daemon_inside, mib):
     outside = None if daemon_inside else sa.zeros(1)
-    code = """
-        arrays = []
+    code = f"""
+        arrays = [sa.zeros(1)]
+        taken_since_the_daemon_started = np.ones(128 << 20, "u1")
         try:
             while True:
-                arrays.append(sa.full(64 << 20, 1, "u1"))
+                arrays.append(sa.full({mib} << 20, 1, "u1"))
         except sa.StoreFullError as error:
             print(len(arrays), sa.stats().capacity < 400 << 20, "available" in str(error))
     """
     count, limited, explained = python(code, wrapper=small_cgroup).split()
-    assert (count in "45", limited, explained) == (True, str(outside is None), "True")
+    assert (128 <= (int(count) - 1) * mib < 272, limited, explained) == (True, str(outside is None), "True")
 
 
 def test_cgroup_v2_limits_are_read_up_to_the_root_of_the_mount(tmp_path):
