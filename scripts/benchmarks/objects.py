@@ -85,16 +85,16 @@ def model():
     original = AutoModelForCausalLM.from_pretrained(MODEL).eval()
     with torch.no_grad():
         expected = original(torch.arange(16)[None]).logits.numpy()
-    # The same layers with next to no weights: running it loads all that the real one needs, weights apart.
-    tiny = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, n_embd=12, vocab_size=16)).eval()
-    for name, value in {"tiny": tiny, "model": original, "weights": original.state_dict()}.items():
+    # Running one such layer first takes the code and scratch memory that any process needs, shared weights or not.
+    primer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, n_layer=1)).eval()
+    for name, value in {"primer": primer, "model": original, "weights": original.state_dict()}.items():
         sa.share(value, name=name, keep=True)
     workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(4)]
 
     def on_each(*call):
         return [future.result() for future in [worker.submit(*call) for worker in workers]]
 
-    on_each(run_model, "tiny")
+    on_each(run_model, "primer")
     before = sum(on_each(memory_besides_libraries))
     same = all(np.array_equal(logits, expected) for logits in on_each(run_model, "model"))
     total, one_copy = sum(on_each(memory_besides_libraries)) - before, sa.info("model").nbytes
@@ -110,7 +110,7 @@ def model():
             "torch.load, cached": timed(lambda: torch.load(file.name)),
         }
         report("its state_dict", race(contenders))
-    for name in ("tiny", "model", "weights"):
+    for name in ("primer", "model", "weights"):
         sa.unlink(name)
 
 

@@ -1,6 +1,5 @@
 """From a table entry to an array over shared memory, and from an array back to where it lies."""
 
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,12 @@ class _Borrowed(np.ndarray):
     """The base of an array whose stored value and bytes are different segments. It holds both."""
 
     value: Mapping
+
+
+class _Bytes:
+    def __init__(self, interface: dict[str, object], base: object) -> None:
+        self.__array_interface__ = interface
+        self.base = base
 
 
 class Place(NamedTuple):
@@ -54,10 +59,10 @@ def locate(array: Array) -> Place | None:
     if owner is None:
         return None
     value = None
-    while isinstance(owner, np.ndarray | memoryview):
+    while isinstance(owner, np.ndarray | memoryview | _Bytes):
         if type(owner) is _Borrowed:
             value = owner.value
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
     if owner is None or type(owner) in (bytes, bytearray):
         return None
     address = layout.address_of(array)
@@ -81,17 +86,13 @@ def locate_unmodified(array: Array) -> Place | None:
 def span_of(array: Array) -> Array:
     """The bytes from the first element to the last, of an array that has no negative stride in use."""
     size = layout.extent(array.shape, array.strides, array.itemsize)[1]
-    if (place := locate(array)) is not None:
-        span = array_at(place.value, place.memory, ArrayEntry("|u1", (size,), (1,), place.offset))
-        span.flags.writeable = array.flags.writeable and span.flags.writeable
-        return span
     return bytes_at(layout.address_of(array), size, array, writeable=array.flags.writeable)
 
 
 def bytes_at(address: int, size: int, owner: object, *, writeable: bool = True) -> Array:
     """Memory that `owner` keeps alive."""
     interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, not writeable)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return np.asarray(_Bytes(interface, owner))
 
 
 def privately_writable(array: Array) -> Array | None:
@@ -101,6 +102,7 @@ def privately_writable(array: Array) -> Array | None:
         return None
     memory = place.memory
     if memory.mode == "r+":
+        memory.note_export()
         memory = attachment.by_id(memory.store, memory.id, "r", through_hold=False)
     alias = array_at(memory if place.value is place.memory else place.value, memory, place.entry(array))
     alias.flags.writeable = True

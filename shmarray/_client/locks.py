@@ -1,6 +1,5 @@
 """Owning a lock that the daemon has granted."""
 
-import fcntl
 import threading
 import time
 import weakref
@@ -49,21 +48,19 @@ def acquire(store: Store, kind: protocol.LockKind, name: str, until: float) -> F
     return own(store, kind, name, files[0]) if isinstance(reply, protocol.Granted) else None
 
 
-def lock_briefly(mapping: Mapping) -> File:
-    """Lock a segment for a few instructions, until the file is closed. It takes no daemon, and has no timeout.
-
-    `flock` works on a read-only file, whose close wakes nobody, and is apart from the holders' locks.
-    """
+def lock_part(mapping: Mapping, part: int) -> File:
+    """Lock a numbered part of a held segment until the file is closed. It needs no daemon, and has no timeout."""
     directory = mapping.store.opened()
     with fork_guard:
         try:
             if directory is None:
                 raise FileNotFoundError
-            file = directory.open(f"segments/{mapping.id}")
+            file = directory.open(f"segments/{mapping.id}", "r+")
         except FileNotFoundError:
             raise left_the_store(mapping.store) from None
         close_in_children(file)
-    fcntl.flock(file.fileno(), fcntl.LOCK_EX)
+    # Byte 0 is the holders'.
+    locks.wait_for_lock(file.fileno(), locks.EXCLUSIVE, 1 + part)
     return file
 
 

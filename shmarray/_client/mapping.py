@@ -24,7 +24,7 @@ Mode = Literal["r+", "r", "c"]
 class Mapping(mmap.mmap):
     """An anonymous reservation, with a segment's data mapped over it from offset `start`."""
 
-    __slots__ = ("address", "anchors", "descriptor", "id", "mode", "start", "store")
+    __slots__ = ("address", "anchors", "descriptor", "export_flag", "id", "mode", "start", "store")
 
     store: Store
     id: str
@@ -34,6 +34,13 @@ class Mapping(mmap.mmap):
     address: int
     # By name, the values that were published over this memory here. They live as long as it does.
     anchors: "dict[str, Mapping] | None"
+    # For memory that is recycled: the offset of a byte which, once set, means that it must not be.
+    export_flag: int | None
+
+    def note_export(self) -> None:
+        """Call it before a view is made that does not descend from this process's present ones."""
+        if self.export_flag is not None:
+            self[self.start + self.export_flag] = 1
 
     def close(self) -> NoReturn:
         raise BufferError("shared memory cannot be closed under its arrays; drop them instead")
@@ -81,7 +88,7 @@ def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, 
             raise _cannot_map(length) from None
         raise
     mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
-    mapping.mode, mapping.anchors = mode, None
+    mapping.mode, mapping.anchors, mapping.export_flag = mode, None, None
     _register(mapping, length)
     return mapping
 

@@ -38,8 +38,8 @@ class Growing:
         self.bytes = self.array((self.span,), np.dtype(np.uint8))
 
     @classmethod
-    def create(cls, store: Store, capacity: int) -> "Growing":
-        span = max(min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN), 2 * capacity)
+    def create(cls, store: Store, capacity: int, span: int | None = None) -> "Growing":
+        span = span or max(min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN), 2 * capacity)
         entry = layout.packed_entry((_HEADER // 8,), np.dtype(np.uint64), False)
         descriptor = values.describe(packing.ARRAY, [entry], memory.round_up(span, memory.HUGE_PAGE), _HEADER)
         descriptor.grows = True
@@ -66,11 +66,11 @@ class Growing:
         array.flags.writeable &= self.header.flags.writeable
         return array
 
-    def locked(self) -> File:
-        """Use it in a `with`. The writers' lock, which a killed owner releases."""
+    def locked(self, part: int = 0) -> File:
+        """Use it in a `with`. Part 0 is the writers' lock, which a killed owner releases."""
         if not self.writable:
             raise ValueError("it was attached read-only or copy-on-write; attach it with mode 'r+' to change it")
-        return locks.lock_briefly(self._place.memory)
+        return locks.lock_part(self._place.memory, part)
 
     def reserve(self, size: int, *, exactly: bool = False) -> None:
         """Commit at least the first `size` bytes. The caller has the lock."""

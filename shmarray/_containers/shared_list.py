@@ -125,7 +125,8 @@ class _Builder:
         self._encodings: list[int] = []
         self._chunks: list[Array] = []
         self._open: dict[_Encoding, tuple[int, bytearray]] = {}
-        self._chunk_of, self._starts, self._stops = (array.array("I") for _ in range(3))
+        # Each item's chunk, start and stop side by side, so that a lookup misses the cache once for all three.
+        self._index = array.array("I")
         self._chunk_size = _SMALLEST_CHUNK
         self._shared_bytes = 0
 
@@ -133,27 +134,23 @@ class _Builder:
         for item in items:
             encoding, data = _encode(item)
             if len(data) > _LARGEST_ITEM - packing.ALIGNMENT:
-                raise ValueError(f"item {len(self._starts)} has {len(data)} bytes; the limit is 4 GiB")
+                raise ValueError(f"item {len(self._index) // 3} has {len(data)} bytes; the limit is 4 GiB")
             chunk, buffer = self._open.get(encoding) or self._begin(encoding)
             if buffer and len(buffer) + len(data) > self._chunk_size:
                 self._close(chunk, buffer)
                 chunk, buffer = self._begin(encoding)
             if encoding is _Encoding.RECORD:
                 buffer += bytes(-len(buffer) % packing.ALIGNMENT)
-            self._chunk_of.append(chunk)
-            self._starts.append(len(buffer))
+            self._index.extend((chunk, len(buffer), len(buffer) + len(data)))
             buffer += data
-            self._stops.append(len(buffer))
 
     def finish(self) -> _State:
         for chunk, buffer in self._open.values():
             self._chunks[chunk] = np.frombuffer(buffer, np.uint8)
-        columns = []
-        for column in (self._chunk_of, self._starts, self._stops):
-            large = len(column) * column.itemsize >= _SMALLEST_CHUNK
-            columns.append(share(np.frombuffer(column, np.uint32)) if large else np.array(column, np.uint32))
-            del column[:]
-        return self._encodings, self._chunks, columns[0], columns[1], columns[2]
+        index = np.frombuffer(self._index, np.uint32).reshape(-1, 3)
+        if index.nbytes >= _SMALLEST_CHUNK:
+            index = share(index)
+        return self._encodings, self._chunks, index[:, 0], index[:, 1], index[:, 2]
 
     def _begin(self, encoding: _Encoding) -> tuple[int, bytearray]:
         self._open[encoding] = len(self._chunks), bytearray()
@@ -176,7 +173,7 @@ def _encode(item: object) -> tuple[_Encoding, bytes | memoryview]:
             pass
     elif type(item) is bytes:
         return _Encoding.BYTES, item
-    packed = packing.pack(item)
+    packed = packing.pack(item, elements_only=True)
     if packed.pickle is not None and not packed.leaves:
         return _Encoding.PICKLE, packed.pickle
     record = records.Record(packed)

@@ -3,6 +3,7 @@
 A persistent id is an index into the table, or a tuple that begins with what to make of that array.
 """
 
+import functools
 import io
 import pickle
 from collections.abc import Callable, Sequence
@@ -28,7 +29,8 @@ class Packed(NamedTuple):
     pickle: bytes | None
 
 
-def pack(obj: object, can_refer: CanRefer = lambda _: True) -> Packed:
+def pack(obj: object, can_refer: CanRefer = lambda _: True, *, elements_only: bool = False) -> Packed:
+    """With `elements_only` a tensor comes without the rest of its storage, which for a sample is the whole data set."""
     kind = KINDS[type(obj)]
     if kind is Kind.ARRAY and _is_storable(array := np.asarray(obj)):
         return Packed(ARRAY, [array], None)
@@ -40,7 +42,7 @@ def pack(obj: object, can_refer: CanRefer = lambda _: True) -> Packed:
         if tensors.is_plain(obj):  # type: ignore[arg-type]
             return Packed(TENSOR, [tensors.array_of(obj)], None)  # type: ignore[arg-type]
     file = io.BytesIO()
-    packer = _Packer(file, can_refer)
+    packer = _Packer(file, can_refer, elements_only)
     packer.dump(obj)
     return Packed(f"{type(obj).__module__}.{type(obj).__qualname__}", packer.leaves, file.getvalue())
 
@@ -55,6 +57,7 @@ def unpack(type_name: str, leaves: Sequence[Array], pickled: bytes | None) -> An
     return _tensors().tensor_of(leaves[0])
 
 
+@functools.cache
 def _tensors() -> Any:
     extras.require("torch")
     from shmarray._objects import tensors
@@ -72,10 +75,11 @@ def _is_storable(array: Array) -> bool:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, can_refer: CanRefer) -> None:
+    def __init__(self, file: io.BytesIO, can_refer: CanRefer, elements_only: bool) -> None:
         super().__init__(file, protocol=5)
         self.leaves: list[Array] = []
         self._can_refer = can_refer
+        self._elements_only = elements_only
         # Each object is kept, or its identity might pass to another.
         self._seen: dict[object, tuple[int, object]] = {}
 
@@ -87,6 +91,8 @@ class _Packer(pickle.Pickler):
             return self._index(id(obj), obj, np.asarray) if _is_storable(obj) else None
         if kind is Kind.DLPACK:
             return self._index(id(obj), obj, kinds.from_dlpack)
+        if kind is Kind.TENSOR and self._elements_only and (tensors := _tensors()).is_plain(obj):
+            return "tensor", self._index(id(obj), obj, tensors.array_of)
         if kind is Kind.BUFFER:
             return "buffer", self._index(id(obj), obj, lambda b: np.frombuffer(b.raw(), np.uint8)), obj.raw().readonly
         if kind in (Kind.STORAGE, Kind.TYPED_STORAGE):
@@ -109,7 +115,7 @@ class _Unpacker(pickle.Unpickler):
     def __init__(self, pickled: bytes, leaves: Sequence[Array]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._leaves = leaves
-        self._storages: dict[int, object] = {}
+        self._made: dict[int, object] = {}
 
     def persistent_load(self, pid: Any) -> Any:
         match pid:
@@ -118,9 +124,13 @@ class _Unpacker(pickle.Unpickler):
             case ("buffer", index, readonly):
                 buffer = self._leaves[index].data
                 return buffer.toreadonly() if readonly else buffer
+            case ("tensor", index):
+                if index not in self._made:
+                    self._made[index] = _tensors().tensor_of(self._leaves[index])
+                return self._made[index]
             case ("storage", index, dtype):
                 tensors = _tensors()
-                if index not in self._storages:
-                    self._storages[index] = tensors.storage_of(self._leaves[index])
-                return self._storages[index] if dtype is None else tensors.typed_storage(self._storages[index], dtype)
+                if index not in self._made:
+                    self._made[index] = tensors.storage_of(self._leaves[index])
+                return self._made[index] if dtype is None else tensors.typed_storage(self._made[index], dtype)
         raise FormatError(f"this release cannot read a stored {pid!r}; upgrade shmarray")

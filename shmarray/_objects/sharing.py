@@ -116,6 +116,7 @@ class _Referable:
         ):
             return None
         if memory.id not in self._in_store:
+            memory.note_export()
             self._in_store[memory.id] = memory.store is self._store and catalog.is_in_store(memory)
         return place if self._in_store[memory.id] else None
 

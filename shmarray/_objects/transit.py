@@ -63,6 +63,7 @@ class Message:
             return NotImplemented
         entry, key = place.entry(array), (id(place.value), id(place.memory))
         if key not in self.segments:
+            place.memory.note_export()
             ticket = tickets.issue(place.value) if self._with_tickets else None
             self.segments[key] = _Segments(place.value, place.memory, ticket)
         return _array, (

@@ -8,9 +8,10 @@ SHARED = fcntl.F_RDLCK
 EXCLUSIVE = fcntl.F_WRLCK
 NONE = fcntl.F_UNLCK
 
-# Pythons built against old headers lack these two names.
+# Pythons built against old headers lack these names.
 _F_OFD_GETLK = 36
 _F_OFD_SETLK = 37
+_F_OFD_SETLKW = 38
 _FLOCK = struct.Struct("hhqqi0q")
 
 
@@ -21,6 +22,10 @@ def try_lock(fd: int, kind: int, byte: int = 0) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def wait_for_lock(fd: int, kind: int, byte: int) -> None:
+    fcntl.fcntl(fd, _F_OFD_SETLKW, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
 
 
 def probe(fd: int, byte: int = 0) -> int:

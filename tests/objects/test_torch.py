@@ -138,6 +138,11 @@ def test_torchs_pickler_sends_a_modified_copy_by_value_and_moves_nothing():
     assert (private.data_ptr(), held[0]) == (address, 0)
 
 
+def test_a_row_in_a_shared_list_brings_only_its_own_elements():
+    rows = sa.SharedList((row, index) for index, row in enumerate(torch.arange(10_000.0).reshape(100, 100)))
+    assert (rows[3][0][0], rows[3][1], sa.info(rows).nbytes < 100_000) == (300, 3, True)
+
+
 def test_a_dlpack_consumer_keeps_the_segment_alive():
     tensor = torch.from_dlpack(sa.full(2, 5, name="x"))
     array = np.from_dlpack(tensor)
