@@ -12,6 +12,7 @@ if _sys.platform != "linux":
 # Type checkers take this name as true. Importing `typing` would slow the daemon's start and `--help`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from shmarray import data as data
     from shmarray import sparse as sparse
     from shmarray import torch as torch
     from shmarray._arrays.copying import copy_into as copy_into
@@ -65,8 +66,8 @@ else:
         "_objects.sharing": "share",
     }
     _HOMES = {name: module for module, exported in _EXPORTS.items() for name in exported.split()}
-    # Not in `__all__`: they need extras.
-    _SUBMODULES = ("sparse", "torch")
+    # Not in `__all__`: most need extras.
+    _SUBMODULES = ("data", "sparse", "torch")
     __all__ = list(_HOMES)
 
     def __getattr__(name):

@@ -9,13 +9,14 @@ from shmarray._objects import extras as _extras
 _extras.require("torch")
 
 from shmarray._objects import tensors as _tensors  # noqa: E402
+from shmarray.data._torch import DataLoader  # noqa: E402
 
 if _TYPE_CHECKING:
     from torch import Tensor
 
     from shmarray._arrays.layout import Array
 
-__all__ = ["as_array", "as_tensor"]
+__all__ = ["DataLoader", "as_array", "as_tensor"]
 
 
 def as_tensor(a: "Array") -> "Tensor":

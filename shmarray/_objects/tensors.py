@@ -12,6 +12,8 @@ from shmarray._errors import CudaError
 
 # Set on a storage that we made: its address alone cannot say which stored value it belongs to.
 _ROOT = "_shmarray_root"
+# The NumPy types that torch converts by itself.
+NUMPY_TYPES = "?bBhHiIlLefdFD"
 
 
 def _require_host(device: torch.device) -> None:
@@ -82,6 +84,10 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 
 def tensor_of(array: Array) -> torch.Tensor:
+    if array.dtype.isbuiltin == 1 and array.dtype.char in NUMPY_TYPES and array.flags.carray and array.size:
+        tensor = torch.from_numpy(array)
+        setattr(tensor.untyped_storage(), _ROOT, np.ndarray(array.nbytes, np.uint8, array))
+        return tensor
     dtype = getattr(torch, array.dtype.name, None)
     if not isinstance(dtype, torch.dtype) or not array.dtype.isnative:
         raise TypeError(f"torch has no dtype for {array.dtype}")

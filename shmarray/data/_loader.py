@@ -1,0 +1,156 @@
+"""The NumPy loader: its arguments, and the order of its samples."""
+
+import itertools
+import multiprocessing
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmarray._objects import arguments
+from shmarray.data import _collate
+from shmarray.data._crew import Crew
+from shmarray.data._fetching import Exhausted, Fetcher, is_iterable_style
+
+
+class DataLoader:
+    """Batches of NumPy arrays from a map-style or an iterable data set, with torch's arguments and no need of torch.
+
+    `seed` makes the shuffling, and each worker's `random` and `numpy.random`, the same from run to run, and
+    different in each epoch. A batch is valid as long as any view of it lives.
+    """
+
+    __module__ = "shmarray.data"
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: np.random.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        iterable = is_iterable_style(dataset)
+        if iterable and not hasattr(dataset, "__iter__"):
+            raise TypeError(f"a data set needs `__getitem__` or `__iter__`, and {type(dataset).__name__} has neither")
+        if generator is not None and not isinstance(generator, np.random.Generator):
+            raise TypeError(f"generator must be a numpy.random.Generator, not {type(generator).__name__}")
+        samples_itself = bool(shuffle) or sampler is not None
+        conflicts = {
+            "batch_size must be positive or None": batch_size is not None and operator.index(batch_size) < 1,
+            "num_workers cannot be negative": operator.index(num_workers) < 0,
+            "prefetch_factor must be positive": prefetch_factor is not None and operator.index(prefetch_factor) < 1,
+            "seed cannot be negative": seed is not None and operator.index(seed) < 0,
+            "give seed or generator, not both": seed is not None and generator is not None,
+            "give shuffle or sampler, not both": shuffle and sampler is not None,
+            "drop_last needs a batch_size": drop_last and batch_size is None,
+            "batch_sampler replaces batch_size, shuffle, sampler and drop_last": batch_sampler is not None
+            and (batch_size != 1 or samples_itself or drop_last),
+            "an iterable data set takes no shuffle, sampler or batch_sampler": iterable
+            and (samples_itself or batch_sampler is not None),
+        }
+        for problem, present in conflicts.items():
+            if present:
+                raise ValueError(problem)
+        if pin_memory or pin_memory_device:
+            warnings.warn("this loader does not pin memory; its batches are pageable", stacklevel=2)
+        self.dataset = dataset
+        self.batch_size = batch_size if batch_sampler is None else None
+        self.sampler = sampler
+        self.batch_sampler = batch_sampler
+        self.num_workers = num_workers
+        self.drop_last = drop_last
+        self._batched = batch_size is not None
+        self.collate_fn = collate_fn or (_collate.collate if self._batched else _collate.detach)
+        self._shuffle = bool(shuffle)
+        self._timeout = arguments.timeout_seconds(timeout)
+        self._worker_init_fn = worker_init_fn
+        named = isinstance(multiprocessing_context, str)
+        self._context = multiprocessing.get_context(multiprocessing_context) if named else multiprocessing_context
+        self._prefetch_factor = prefetch_factor or 2
+        self._persistent_workers = persistent_workers
+        self._in_order = in_order
+        self._generator = generator if seed is None else np.random.default_rng(seed)
+        self._resting_crew: Crew | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_resting_crew": None}
+
+    def __len__(self) -> int:
+        if self.batch_sampler is not None:
+            return len(self.batch_sampler)  # type: ignore[arg-type]
+        count = len(self.dataset if self.sampler is None else self.sampler)  # type: ignore[arg-type]
+        size = self.batch_size or 1
+        return count // size if self.drop_last else -(-count // size)
+
+    def __iter__(self) -> Iterator[Any]:
+        # One draw for each epoch, whatever the number of workers, and however much of it is read.
+        entropy = np.random.randint(2**63) if self._generator is None else self._generator.integers(2**63)
+        random = np.random.default_rng(entropy)
+        tasks = self._tasks(random)
+        fetcher = Fetcher(self.dataset, self.collate_fn, self._batched, self.batch_size, self.drop_last)
+        if not self.num_workers:
+            return _fetch_here(fetcher, tasks)
+        return self._fetch_in_workers(fetcher, tasks, random.integers(2**32, size=self.num_workers).tolist())
+
+    def _tasks(self, random: np.random.Generator) -> Iterator[Any]:
+        if is_iterable_style(self.dataset):
+            return itertools.repeat(None)
+        if self.batch_sampler is not None:
+            return iter(self.batch_sampler)
+        order = self.sampler
+        if order is None:
+            order = _shuffled(random.permutation(len(self.dataset))) if self._shuffle else range(len(self.dataset))
+        return iter(order) if self.batch_size is None else _batches(iter(order), self.batch_size, self.drop_last)
+
+    def _fetch_in_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seeds: list[int]) -> Iterator[Any]:
+        # Taken out while in use, so that a second iteration at the same time gets workers of its own.
+        crew, self._resting_crew = self._resting_crew, None
+        crew = crew or Crew(self._context or multiprocessing, self.num_workers, fetcher, self._worker_init_fn)
+        in_good_order = False
+        try:
+            yield from crew.epoch(tasks, seeds, self._prefetch_factor, self._in_order, self._timeout)
+            in_good_order = True
+        except GeneratorExit:
+            in_good_order = True
+            raise
+        finally:
+            if in_good_order and self._persistent_workers and self._resting_crew is None:
+                self._resting_crew = crew
+            else:
+                crew.dismiss()
+
+
+def _shuffled(order: np.ndarray[Any, Any]) -> Iterator[int]:
+    # A piece at a time: as Python integers they would take five times the memory.
+    return itertools.chain.from_iterable(order[start : start + 4096].tolist() for start in range(0, len(order), 4096))
+
+
+def _batches(indices: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    while (batch := list(itertools.islice(indices, size))) and (len(batch) == size or not drop_last):
+        yield batch
+
+
+def _fetch_here(fetcher: Fetcher, tasks: Iterator[Any]) -> Iterator[Any]:
+    fetch = fetcher.start_epoch()
+    try:
+        for indices in tasks:
+            yield fetch(indices)
+    except Exhausted:
+        return

@@ -1,0 +1,125 @@
+"""The core of both loaders: stacking samples into slots, and sending a batch from a worker to its consumer."""
+
+import math
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shmarray._arrays import dtypes
+from shmarray._arrays.layout import Array
+from shmarray._client import store as stores
+from shmarray._objects import packing
+from shmarray._objects.table import Table
+from shmarray.data import _slots
+
+# A small array itself, or a large one's slot, offset, dtype, shape and strides.
+_Leaf = Array | tuple[int, int, dtypes.Spelling, tuple[int, ...], tuple[int, ...]]
+
+# This process's, if it is a worker.
+_pool: _slots.Pool | None = None
+
+
+def become_worker(store_path: str) -> None:
+    global _pool
+    if _pool is None:
+        _pool = _slots.Pool(stores.at(store_path))
+
+
+def is_worker() -> bool:
+    return _pool is not None
+
+
+def _stop_being_worker() -> None:
+    global _pool
+    _pool = None
+
+
+os.register_at_fork(after_in_child=_stop_being_worker)
+
+
+def allocate(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
+    """An array for a batch: in a slot, if this is a worker and it is worth one."""
+    size = math.prod(shape) * dtype.itemsize
+    if _pool is None or size < _slots.SMALLEST or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _pool.take(size))
+
+
+def stack(samples: Sequence[Any]) -> Array | None:
+    """None unless all are plain arrays of one shape and dtype, with at least one axis."""
+    first = samples[0]
+    if set(map(type, samples)) != {np.ndarray} or not first.ndim or len(set(map(_shape_and_dtype, samples))) > 1:
+        return None
+    batch = allocate((len(samples), *first.shape), first.dtype)
+    # np.stack would first make a view of each sample, which for small ones takes longer than the copy.
+    np.concatenate(samples, out=batch.reshape(len(samples) * len(first), *first.shape[1:]))
+    return batch
+
+
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
+
+
+class Shipment:
+    """Made in a worker, and unpickled as the batch. No array of the data set is ever referred to."""
+
+    def __init__(self, batch: object) -> None:
+        assert _pool is not None
+        packed = packing.pack(batch, elements_only=True)
+        arrays = _into_slots(_pool, packed.leaves)
+        slots: dict[_slots.Slot, int] = {}
+        leaves: list[_Leaf] = []
+        for array, slot in arrays:
+            if slot is None:
+                leaves.append(array)
+            else:
+                index, offset = slots.setdefault(slot, len(slots)), _slots.offset_in(slot, array)
+                leaves.append((index, offset, dtypes.encode(array.dtype), array.shape, array.strides))
+        ids, dropped = [slot.mapping.id for slot in slots], _pool.send(list(slots))
+        self._arguments = _pool.store.path, os.getpid(), ids, dropped, packed.type, leaves, packed.pickle
+
+    def __reduce__(self) -> Any:
+        return _receive, self._arguments
+
+
+def _into_slots(pool: _slots.Pool, arrays: list[Array]) -> list[tuple[Array, _slots.Slot | None]]:
+    """Small arrays are copied for the pipe. Large ones that are not in a slot yet are copied into one together."""
+    placed: list[tuple[Array, _slots.Slot | None]] = []
+    table, homeless = Table(), []
+    for array in arrays:
+        if array.nbytes < _slots.SMALLEST:
+            placed.append((array.copy("K"), None))
+            continue
+        if (slot := pool.unsent(array)) is None:
+            homeless.append(len(placed))
+            table.add(array, keep_strides=min(array.strides, default=1) > 0)
+        placed.append((array, slot))
+    if homeless:
+        lease = pool.take(table.size)
+        for index, entry in zip(homeless, table.entries, strict=True):
+            source = placed[index][0]
+            copy: Array = np.ndarray(entry.shape, source.dtype, lease, entry.offset, entry.strides)
+            copy[...] = source
+            placed[index] = copy, pool.unsent(copy)
+    return placed
+
+
+def _receive(
+    store_path: str,
+    worker: int,
+    ids: list[str],
+    dropped: list[str],
+    kind: str,
+    leaves: list[_Leaf],
+    pickled: bytes | None,
+) -> Any:
+    leases = _slots.receive(stores.at(store_path), worker, ids, dropped) if ids or dropped else []
+    arrays = [
+        np.ndarray(leaf[3], dtypes.decode(leaf[2]), leases[leaf[0]], leaf[1], leaf[4])
+        if isinstance(leaf, tuple)
+        else leaf
+        for leaf in leaves
+    ]
+    return packing.unpack(kind, arrays, pickled)

@@ -1,0 +1,111 @@
+"""A worker process of the NumPy loader."""
+
+import enum
+import os
+import pickle
+import random
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shmarray._os.files import close_in_children, fork_guard
+from shmarray.data import _shipping
+from shmarray.data._fetching import Exhausted, Fetcher
+
+# Each message is its length and a pickle. An answer has its outcome between them.
+TASK_HEADER = struct.Struct("<Q")
+ANSWER_HEADER = struct.Struct("<QB")
+# After the loader has hung up: time to finish the sample in hand and leave in good order.
+GRACE_SECONDS = 1.0
+
+
+class Outcome(enum.IntEnum):
+    BATCH = 0
+    EXHAUSTED = 1
+    ERROR = 2
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+_info: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """In a worker of `data.DataLoader`: its `id`, `num_workers`, `seed` for this epoch, and `dataset`. Else None."""
+    return _info
+
+
+def run(
+    channel: socket.socket, fetcher: Fetcher, init: Callable[[int], object] | None, number: int, count: int, store: str
+) -> None:
+    global _info
+    # Ctrl-C reaches the whole process group, and is the consumer's to act on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with fork_guard:
+        close_in_children(channel)
+    threading.Thread(target=_leave_after_hangup, args=(channel.fileno(),), daemon=True).start()
+    _shipping.become_worker(store)
+    fetch: Callable[[Any], Any] | None = None
+    with channel, channel.makefile("rb") as tasks:
+        try:
+            while len(header := tasks.read(TASK_HEADER.size)) == TASK_HEADER.size:
+                task = tasks.read(TASK_HEADER.unpack(header)[0])
+                try:
+                    seed, indices = pickle.loads(task)
+                    if seed is not None:
+                        _info, fetch = WorkerInfo(number, count, seed, fetcher.dataset), None
+                        _seed(seed)
+                        if init is not None:
+                            init(number)
+                            init = None
+                    fetch = fetch or fetcher.start_epoch()
+                    outcome, answer = Outcome.BATCH, pickle.dumps(_shipping.Shipment(fetch(indices)), 5)
+                except Exhausted:
+                    outcome, answer = Outcome.EXHAUSTED, b""
+                except Exception as error:
+                    outcome, answer = Outcome.ERROR, _describe(error)
+                channel.sendall(ANSWER_HEADER.pack(len(answer), outcome) + answer, socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.manual_seed(seed)
+        # Its thread pool does not survive a fork.
+        torch.set_num_threads(1)
+
+
+def _describe(error: Exception) -> bytes:
+    text = "".join(traceback.format_exception(error))
+    try:
+        return pickle.dumps((text, pickle.dumps(error)))
+    except Exception:
+        return pickle.dumps((text, b""))
+
+
+def _leave_after_hangup(fd: int) -> None:
+    """Even if the data set never returns."""
+    poller = select.poll()
+    poller.register(fd, select.POLLRDHUP)
+    poller.poll()
+    time.sleep(GRACE_SECONDS)
+    os._exit(0)
