@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import time
 import zlib
 
 import numpy as np
@@ -14,6 +16,8 @@ import shmarray as sa
 
 NAME = "demo/data"
 WORKERS = 4
+BATCH_BYTES = 4 << 20
+FEED_BYTES = 400 << 20
 
 
 def summarise(array, part):
@@ -65,6 +69,59 @@ def check(passed, claim):
         sys.exit(1)
 
 
+class Repeated:
+    """The rows of an array, over and over."""
+
+    def __init__(self, array, length):
+        self.array, self.length = array, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.array[index % len(self.array), ...]
+
+
+def put_batches(rows, size, first, queue):
+    for start in range(first * size, len(rows), 2 * size):
+        queue.put(np.stack([rows[index] for index in range(start, start + size)], dtype=rows.array.dtype))
+
+
+def through_a_queue(rows, size):
+    queues = [multiprocessing.Queue(2) for _ in range(2)]
+    workers = [multiprocessing.Process(target=put_batches, args=(rows, size, *pair)) for pair in enumerate(queues)]
+    for worker in workers:
+        worker.start()
+    for number in range(len(rows) // size):
+        yield queues[number % 2].get()
+    for worker in workers:
+        worker.join()
+
+
+def feed(original):
+    """The same batches from two workers, through shmarray's loader and through plain queues."""
+    shared = np.atleast_1d(sa.share(original))
+    if not shared.size:
+        return
+    row_bytes = shared.nbytes // len(shared)
+    size = min(max(BATCH_BYTES // row_bytes, 1), 4096)
+    rows = Repeated(shared, size * min(max(FEED_BYTES // (size * row_bytes), 2), 100))
+    print(f"Feeding it through 2 workers: {len(rows) // size} batches of {size} rows")
+    routes = {
+        "shmarray.data.DataLoader": sa.data.DataLoader(rows, size, num_workers=2),
+        "multiprocessing.Queue": through_a_queue(rows, size),
+    }
+    last = []
+    for label, batches in routes.items():
+        start = time.perf_counter()
+        for batch in batches:
+            batch.reshape(-1, order="A").view(np.uint8)[::4096].sum()
+        seconds = time.perf_counter() - start
+        print(f"  {label:25} {len(rows) / seconds:12,.0f} rows/s {len(rows) * row_bytes / seconds / 1e6:8,.0f} MB/s")
+        last.append(batch.astype(shared.dtype).tobytes())
+    check(last[0] == last[1], "both ended with the same batch")
+
+
 def demonstrate(path):
     label, original = read_input(path)
     print(f"Sharing {label}")
@@ -100,6 +157,8 @@ def demonstrate(path):
     print("The workers exit, with no clean-up code")
     for worker in workers:
         worker.communicate()
+    check(not sa.names(), "the name went with them")
+    feed(original)
     left = sa.stats()
     check(not sa.names() and not left.nbytes, f"the store is empty: {left.segments} segments, {left.nbytes} bytes")
 

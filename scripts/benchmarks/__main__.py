@@ -3,7 +3,7 @@ import importlib
 
 from benchmarks import harness
 
-SUITES = ("core", "objects")
+SUITES = ("core", "objects", "loaders")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark")

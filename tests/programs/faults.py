@@ -175,6 +175,22 @@ class Appender(Role):
         super().check()
 
 
+class CacheWriter(Role):
+    def prepare(self):
+        sa.data.cached([DATA, DATA], "cache", keep=True)
+
+    def act(self):
+        assert np.array_equal(sa.data.cached([DATA, DATA], "cache")[0], DATA)
+
+    def bystand(self):
+        assert sa.exists("cache")
+
+    def check(self):
+        assert all(np.array_equal(sample, DATA) for sample in sa.data.cached([DATA, DATA], "cache"))
+        sa.unlink("cache")
+        super().check()
+
+
 def interrupt(role, moment):
     """The victim goes on living, so whatever it leaked would show."""
     struck = strike_at(moment, "KeyboardInterrupt")

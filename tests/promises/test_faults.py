@@ -13,7 +13,7 @@ def moments(program, *arguments):
 
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP", "KeyboardInterrupt"])
 @pytest.mark.parametrize(
-    "role", ["Creator", "Attacher", "Sender", "Receiver", "Builder", "LockOwner", "Packer", "Appender"]
+    "role", ["Creator", "Attacher", "Sender", "Receiver", "Builder", "LockOwner", "Packer", "Appender", "CacheWriter"]
 )
 def test_a_client_struck_at_any_moment_leaks_and_breaks_nothing(role, fault):
     assert moments("faults", role, fault) > 10

@@ -1,0 +1,148 @@
+"""Both loaders beside stock torch, SPDL, and one core stacking into a reused buffer.
+
+Every contender has 2 persistent workers. A round is one shuffled epoch, of which the consumer touches every page.
+"""
+
+import functools
+import io
+import sys
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_images
+from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
+
+import shmarray as sa
+from benchmarks.harness import race, report, timed
+
+WORKERS = 2
+ROUNDS = 7
+LOADERS = {
+    "torch": torch.utils.data.DataLoader,
+    "shmarray.torch": sa.torch.DataLoader,
+    "shmarray.data": sa.data.DataLoader,
+}
+
+
+class Samples:
+    def __init__(self, rows, length):
+        self.rows, self.length = rows, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return {"x": self.rows[index % len(self.rows)], "y": index}
+
+
+def touch(batch):
+    array = np.asarray(batch["x"])
+    array.reshape(-1)[:: 4096 // array.itemsize].sum()
+
+
+def per_batch(epoch, count):
+    def consume():
+        seen = sum(1 for _ in map(touch, epoch()))
+        assert seen == count
+
+    return lambda: timed(consume)() / count
+
+
+def loader_contenders(dataset, count, **options):
+    loaders = {
+        label: kind(dataset, num_workers=WORKERS, persistent_workers=True, **options) for label, kind in LOADERS.items()
+    }
+    return {label: per_batch(loader.__iter__, count) for label, loader in loaders.items()}
+
+
+def stacked(dataset, size, count, out=None):
+    for indices in np.random.default_rng().permutation(len(dataset)).reshape(-1, size)[:count].tolist():
+        samples = [dataset[index] for index in indices]
+        yield {"x": np.stack([s["x"] for s in samples], out=out), "y": np.array([s["y"] for s in samples])}
+
+
+def spdl_contender(dataset, size, count, nbytes):
+    sources = [
+        iterate_in_subprocess(
+            functools.partial(stacked, dataset, size, count // WORKERS),
+            buffer_size=2,
+            mp_context="fork",
+            daemon=True,
+            arena=SharedMemorySegmentPool(nbytes + (1 << 16), 6),
+        )
+        for _ in range(WORKERS)
+    ]
+    return per_batch(lambda: (batch for pair in zip(*sources, strict=True) for batch in pair), count)
+
+
+def transport(shape, dtype, size, distinct, count):
+    rows = np.random.default_rng(0).integers(0, 255, (distinct, *shape), np.uint8).astype(dtype)
+    dataset, buffer = Samples(rows, size * count), np.ones((size, *shape), dtype)
+    contenders = loader_contenders(dataset, count, batch_size=size, shuffle=True)
+    contenders["SPDL"] = spdl_contender(dataset, size, count, buffer.nbytes)
+    contenders["np.stack into a reused buffer"] = per_batch(lambda: stacked(dataset, size, count, buffer), count)
+    report(f"a batch of {size} x {shape} {dtype}", race(contenders, ROUNDS))
+
+
+class Jpegs:
+    """Crops of the two photographs that scikit-learn ships."""
+
+    def __init__(self, length):
+        photographs, self.files = load_sample_images().images, []
+        for index in range(length):
+            file, top, left = io.BytesIO(), index % 200, index % 400
+            Image.fromarray(photographs[index % 2][top : top + 224, left : left + 224]).save(file, "JPEG", quality=90)
+            self.files.append(file.getvalue())
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return {"x": np.array(Image.open(io.BytesIO(self.files[index]))), "y": index}
+
+
+def decoding(count=24, size=64):
+    dataset = Jpegs(count * size)
+    contenders = loader_contenders(dataset, count, batch_size=size, shuffle=True)
+    cached = loader_contenders(sa.data.cached(dataset, "jpegs"), count, batch_size=size, shuffle=True)
+    contenders |= {f"{label}, cached, later epochs": cached[label] for label in ("shmarray.torch", "shmarray.data")}
+    report(f"a batch of {size} JPEGs of 224 x 224, decoded by Pillow", race(contenders, ROUNDS))
+
+
+class Neighbourhoods:
+    """Two hops from 256 seeds, 10 neighbours a hop, in a random graph whose edges favour the low nodes."""
+
+    def __init__(self, length, nodes=200_000):
+        random, self.length = np.random.default_rng(0), length
+        starts = np.concatenate([[0], random.integers(1, 30, nodes).cumsum()])
+        targets = (random.random(starts[-1]) ** 3 * nodes).astype(np.int64)
+        self.graph = sa.share((starts, targets, random.random((nodes, 128), np.float32)))
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        (starts, targets, features), random = self.graph, np.random.default_rng(index)
+        nodes = random.integers(0, len(features), 256)
+        for _ in range(2):
+            picks = random.integers(starts[nodes], starts[nodes + 1], (10, len(nodes)))
+            nodes = np.unique(np.concatenate([nodes, targets[picks].ravel()]))
+        return {"x": features[nodes], "nodes": nodes}
+
+
+def sampling(count=60):
+    contenders = loader_contenders(Neighbourhoods(count), count, batch_size=None, shuffle=True)
+    report("a sampled neighbourhood with its features, of varying size", race(contenders, ROUNDS))
+
+
+def run():
+    for part in (
+        lambda: transport((3, 224, 224), "float32", 64, 512, 24),
+        lambda: transport((3, 224, 224), "uint8", 64, 2048, 64),
+        lambda: transport((64,), "float32", 256, 100_000, 300),
+        decoding,
+        sampling,
+    ):
+        part()
+        sys.stdout.flush()

@@ -1,0 +1,79 @@
+"""Data sets for the loaders' tests, importable by spawned workers."""
+
+import collections
+import os
+import random
+import signal
+
+import numpy as np
+
+import shmarray as sa
+
+Pair = collections.namedtuple("Pair", "left right")
+# Large enough for a slot.
+WIDTH = 5000
+
+
+class Rows:
+    """Sample i is full of i."""
+
+    def __init__(self, length=40, width=WIDTH):
+        self.length, self.width = length, width
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return np.full(self.width, index, "f4")
+
+
+class Nested(Rows):
+    def __getitem__(self, index):
+        row = super().__getitem__(index)
+        return {"x": row, "pair": Pair(index, [0.5, row[:3]]), "name": f"n{index}", "ragged": row[: index * 1200]}
+
+
+class Draws(Rows):
+    def __getitem__(self, index):
+        return index, random.random(), np.random.random(), sa.data.get_worker_info().seed
+
+
+class Stream:
+    """Its workers' shares are of unequal length."""
+
+    def __iter__(self):
+        info = sa.data.get_worker_info()
+        numbers = range(10) if info is None else range(3) if info.id == 0 else range(3, 10)
+        return (np.full(WIDTH, number) for number in numbers)
+
+
+class Unpicklable(Exception):
+    def __init__(self, one, two):
+        super().__init__(f"{one} {two}")
+
+
+class Faulty(Rows):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def __getitem__(self, index):
+        if index == 5:
+            {
+                "raise": lambda: {}["missing"],
+                "odd error": lambda: exec("raise Unpicklable(1, 2)", globals()),
+                "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+                "exit": lambda: os._exit(3),
+                "hang": signal.pause,
+            }[self.fault]()
+        return super().__getitem__(index)
+
+
+class Counted(Rows):
+    def __init__(self, length=40):
+        super().__init__(length)
+        self.calls = sa.zeros(length, int)
+
+    def __getitem__(self, index):
+        self.calls[index] += 1
+        return {"x": super().__getitem__(index), "label": index}

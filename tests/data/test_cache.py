@@ -1,0 +1,60 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import shmarray as sa
+from tests.data.datasets import WIDTH, Counted, Rows, Stream
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_each_sample_is_computed_once_for_all_workers_epochs_and_jobs(peer, method):
+    source = Counted()
+    dataset = sa.data.cached(source, "c")
+    # Both workers want each sample at about the same moment.
+    order = [index for start in range(0, 40, 4) for _ in range(2) for index in range(start, start + 4)]
+    loader = sa.data.DataLoader(dataset, 4, sampler=order, num_workers=2, multiprocessing_context=method)
+    for _ in range(2):
+        assert [label for batch in loader for label in batch["x"][:, -1]] == order
+    assert source.calls.tolist() == [1] * 40
+    peer(f"sys.path.append({str(ROOT)!r}); from tests.data.datasets import *; other = Counted()")
+    assert peer("sa.data.cached(other, 'c')[-1]['label'], other.calls.any().item()") == (39, False)
+
+
+def test_a_sample_is_a_private_copy_even_the_first_time():
+    source = np.zeros((2, 3))
+    dataset = sa.data.cached(source, "c")
+    for _ in range(2):
+        dataset[0][:] += 1
+    assert not (dataset[0].any() or source.any())
+    with pytest.raises(IndexError):
+        dataset[2]
+
+
+@pytest.mark.parametrize("limit", ["max_bytes", "capacity"])
+def test_past_its_limit_the_rest_are_computed_each_time(monkeypatch, limit):
+    if limit == "capacity":
+        monkeypatch.setenv("SHMARRAY_CAPACITY", "250KB")
+    source = Counted()
+    dataset = sa.data.cached(source, "c", max_bytes=11 * 4 * WIDTH if limit == "max_bytes" else None)
+    for _ in range(3):
+        assert [sample["x"][-1] for sample in dataset] == list(range(40))
+    assert (source.calls[:10].tolist(), source.calls[12:].tolist()) == ([1] * 10, [3] * 28)
+
+
+def test_a_version_starts_afresh_and_a_mismatch_is_refused():
+    old = sa.data.cached([1, 2], "c", version="1", keep=True)
+    assert list(old) == list(sa.data.cached([3, 4], "c", version="1")) == [1, 2]
+    with pytest.raises(sa.MismatchError, match="caches 2 samples, not 1"):
+        sa.data.cached([1], "c")
+    assert list(sa.data.cached([3, 4], "c", version="2")) == [3, 4]
+    held = sa.zeros(2, name="array")
+    with pytest.raises(sa.MismatchError, match="no cache"):
+        sa.data.cached(held, "array")
+    with pytest.raises(TypeError, match="__len__"):
+        sa.data.cached(Stream(), "c")
+
+
+def test_a_pickle_of_it_outlives_the_cache():
+    assert pickle.loads(pickle.dumps(sa.data.cached(Rows(), "c")))[3][0] == 3

@@ -1,0 +1,165 @@
+"""The drop-in loader against stock torch."""
+
+import collections
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data
+
+import shmarray as sa
+from tests.data.datasets import WIDTH, Faulty, Pair, Rows
+from tests.support import START_METHODS, program
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Mixed(Rows):
+    """Every kind of field, with draws from each generator that torch seeds."""
+
+    offset = 0
+
+    def __getitem__(self, index):
+        row, info = super().__getitem__(index) + np.float32(self.offset), data.get_worker_info()
+        return collections.OrderedDict(
+            array=row,
+            tensor=torch.rand(2, WIDTH).T,
+            half=torch.ones(WIDTH, dtype=torch.bfloat16) * index,
+            flags=row > 3,
+            pair=Pair(np.random.rand(), (index, np.int16(index), np.array(1.5))),
+            mixed=np.ones(WIDTH, "f8" if index % 2 else "f4"),
+            empty=np.empty((0, 2)),
+            subclass=torch.ones(WIDTH).as_subclass(Tagged),
+            text=f"n{index}",
+            worker=(-1, 0) if info is None else (info.id, info.seed),
+        )
+
+
+class Batched(Rows):
+    def __getitems__(self, indices):
+        return [self[index] * 2 for index in indices]
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        info = data.get_worker_info()
+        return (torch.rand(WIDTH) for _ in range(5 if info is None else 3 + 4 * info.id))
+
+
+class Ragged(Rows):
+    def __getitem__(self, index):
+        return torch.arange(1 + index * 500)
+
+
+class Nesting(Rows):
+    def __getitem__(self, index):
+        return next(iter(sa.torch.DataLoader(Rows(), 2)))[1] + index
+
+
+def pad(samples):
+    return pad_sequence(samples, batch_first=True), torch.tensor([len(sample) for sample in samples])
+
+
+def odd_collate(samples):
+    batch = data.default_collate(samples)
+    images = batch.reshape(len(batch), 2, 50, 50).contiguous(memory_format=torch.channels_last)
+    return {
+        "same": batch,
+        "again": batch,
+        "view": batch.T,
+        "images": images,
+        "numpy": samples[0],
+        "sparse": batch.to_sparse(),
+    }
+
+
+def set_offset(number):
+    data.get_worker_info().dataset.offset = 100 * number
+
+
+def assert_identical(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, torch.Tensor):
+        assert (ours.dtype, ours.shape, ours.layout) == (theirs.dtype, theirs.shape, theirs.layout)
+        assert ours.is_sparse or not ours.numel() or ours.stride() == theirs.stride()
+        assert torch.equal(ours.to_dense(), theirs.to_dense())
+    elif isinstance(ours, np.ndarray):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif isinstance(ours, dict):
+        assert list(ours) == list(theirs)
+        assert_identical(list(ours.values()), list(theirs.values()))
+    elif isinstance(ours, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_identical(*pair)
+    else:
+        assert ours == theirs
+
+
+CASES = {
+    "shuffled": (Mixed(11), {"shuffle": True}),
+    "no workers": (Mixed(7), {"shuffle": True, "num_workers": 0}),
+    "sampler": (Rows(9), {"sampler": data.WeightedRandomSampler(range(1, 10), 14), "drop_last": True}),
+    "batch sampler": (Rows(9), {"batch_size": 1, "batch_sampler": [[8], [0, 1, 2, 3, 4], [5, 5]]}),
+    "iterable": (Stream(), {"batch_size": 2}),
+    "iterable, dropping": (Stream(), {"batch_size": 2, "drop_last": True, "persistent_workers": True}),
+    "getitems": (Batched(9), {}),
+    "unbatched": (data.TensorDataset(torch.arange(5.0 * WIDTH).reshape(5, -1), torch.arange(5)), {"batch_size": None}),
+    "padding": (Ragged(9), {"collate_fn": pad, "shuffle": True}),
+    "custom": (Rows(7), {"collate_fn": odd_collate}),
+    "nested loader": (Nesting(4), {}),
+    "init": (Mixed(7), {"worker_init_fn": set_offset, "prefetch_factor": 1, "timeout": 100}),
+    "persistent": (Mixed(9), {"shuffle": True, "persistent_workers": True, "prefetch_factor": 5}),
+    "unordered": (Rows(9), {"in_order": False, "num_workers": 1}),
+    **{
+        m: (Mixed(5), {"multiprocessing_context": m, "num_workers": 1, "persistent_workers": True})
+        for m in START_METHODS
+    },
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_batches_are_identical_to_stock_torchs(case):
+    dataset, options = CASES[case]
+
+    def two_epochs(kind):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        loader = kind(dataset, **{"batch_size": 3, "num_workers": 2, **options})
+        return [list(loader), list(loader)]
+
+    ours = two_epochs(sa.torch.DataLoader)
+    assert ours[0]
+    assert_identical(ours, two_epochs(data.DataLoader))
+
+
+def test_out_of_order_gives_every_batch_once():
+    loader = sa.torch.DataLoader(Rows(), 2, num_workers=2, in_order=False)
+    assert sorted(int(row[-1]) for batch in loader for row in batch) == list(range(40))
+
+
+def test_errors_and_timeouts_are_torchs():
+    with pytest.raises(KeyError, match="(?s)worker process 0.*missing"):
+        list(sa.torch.DataLoader(Faulty("raise"), 2, num_workers=2))
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(sa.torch.DataLoader([np.ones(WIDTH), np.ones(WIDTH + 1)], 2, num_workers=1))
+    batches = iter(sa.torch.DataLoader(Faulty("hang"), 6, num_workers=1, timeout=0.2))
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+
+
+def test_collate_fn_can_be_called_wrapped_and_replaced():
+    loader = sa.torch.DataLoader(Rows(4), 2, num_workers=1)
+    inner = loader.collate_fn
+    assert inner([1, 2]).tolist() == [1, 2]
+    loader.collate_fn = lambda samples: inner(samples) + 1
+    assert [(batch[:, 0].tolist(), sa.is_shared(batch)) for batch in loader] == [([1, 2], True), ([3, 4], True)]
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_it_still_uses_slots_after_a_framework_rebuilds_it(framework):
+    assert program("rebuilt_loader.py", framework, check=False).endswith("rebuilt, and 20 batches came in slots")
