@@ -17,7 +17,7 @@ import shmarray as sa
 from benchmarks.harness import race, report, timed
 
 WORKERS = 2
-ROUNDS = 7
+ROUNDS = 11
 LOADERS = {
     "torch": torch.utils.data.DataLoader,
     "shmarray.torch": sa.torch.DataLoader,
@@ -44,7 +44,7 @@ def touch(batch):
 def per_batch(epoch, count):
     def consume():
         seen = sum(1 for _ in map(touch, epoch()))
-        assert seen == count
+        assert seen == count, f"{seen} batches of {count}"
 
     return lambda: timed(consume)() / count
 
@@ -62,10 +62,18 @@ def stacked(dataset, size, count, out=None):
         yield {"x": np.stack([s["x"] for s in samples], out=out), "y": np.array([s["y"] for s in samples])}
 
 
+class Epochs:
+    def __init__(self, *arguments):
+        self.arguments = arguments
+
+    def __iter__(self):
+        return stacked(*self.arguments)
+
+
 def spdl_contender(dataset, size, count, nbytes):
     sources = [
         iterate_in_subprocess(
-            functools.partial(stacked, dataset, size, count // WORKERS),
+            functools.partial(Epochs, dataset, size, count // WORKERS),
             buffer_size=2,
             mp_context="fork",
             daemon=True,

@@ -92,7 +92,7 @@ class _Packer(pickle.Pickler):
         if kind is Kind.DLPACK:
             return self._index(id(obj), obj, kinds.from_dlpack)
         if kind is Kind.TENSOR and self._elements_only and (tensors := _tensors()).is_plain(obj):
-            return "tensor", self._index(id(obj), obj, tensors.array_of)
+            return "tensor", self._index(id(obj), obj, tensors.elements_of)
         if kind is Kind.BUFFER:
             return "buffer", self._index(id(obj), obj, lambda b: np.frombuffer(b.raw(), np.uint8)), obj.raw().readonly
         if kind in (Kind.STORAGE, Kind.TYPED_STORAGE):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmarray._arrays import dtypes, places
+from shmarray._arrays import dtypes, layout, places
 from shmarray._arrays.layout import Array
 from shmarray._errors import CudaError
 
@@ -25,7 +25,7 @@ def bytes_of(storage: torch.UntypedStorage) -> Array:
     _require_host(storage.device)
     address, size = storage.data_ptr(), storage.nbytes()
     root: Array | None = getattr(storage, _ROOT, None)
-    if root is not None and root.size == size and (not size or root.ctypes.data == address):
+    if root is not None and root.size == size and (not size or layout.address_of(root) == address):
         return root
     if not size:
         return np.empty(0, np.uint8)
@@ -60,11 +60,15 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether an array can say all there is to say about it."""
     if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor) or not _is_dense(tensor):
         return False
+    return not tensor.is_meta and _numpy_dtype(tensor.dtype) is not None
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> dtypes.DType | None:
     try:
-        dtypes.resolve(tensor.dtype)
+        return dtypes.resolve(dtype)[0]
     except TypeError:
-        return False
-    return not tensor.is_meta
+        return None
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -74,13 +78,25 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def array_of(tensor: torch.Tensor) -> Array:
     if not _is_dense(tensor):
         raise ValueError("only a dense tensor has an array; see `to_dense`, `resolve_conj` and `resolve_neg`")
-    dtype = dtypes.resolve(tensor.dtype)[0]
+    if (dtype := _numpy_dtype(tensor.dtype)) is None:
+        raise TypeError(f"neither NumPy nor ml_dtypes has a dtype for {tensor.dtype}")
     offset = int(tensor.storage_offset()) * dtype.itemsize if tensor.numel() else 0
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     array: Array = np.ndarray(tensor.shape, dtype, bytes_of(tensor.untyped_storage()), offset, strides)
     if (place := places.locate(array)) is not None and place.memory.mode == "r":
         array.flags.writeable = False
     return array
+
+
+def elements_of(tensor: torch.Tensor) -> Array:
+    """`array_of` for a plain tensor that is only to be read."""
+    # `.numpy()` is much quicker, but would forbid a resizable tensor ever to be resized.
+    if tensor.is_cpu and not tensor.untyped_storage().resizable():
+        try:
+            return tensor.numpy()
+        except TypeError:
+            pass
+    return array_of(tensor)
 
 
 def tensor_of(array: Array) -> torch.Tensor:

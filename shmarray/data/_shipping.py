@@ -1,7 +1,6 @@
 """The core of both loaders: stacking samples into slots, and sending a batch from a worker to its consumer."""
 
 import math
-import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +14,8 @@ from shmarray._objects import packing
 from shmarray._objects.table import Table
 from shmarray.data import _slots
 
-# A small array itself, or a large one's slot, offset, dtype, shape and strides.
-_Leaf = Array | tuple[int, int, dtypes.Spelling, tuple[int, ...], tuple[int, ...]]
+# A small array's bytes or a large one's slot, and then the offset, dtype, shape and strides.
+_Leaf = tuple[bytearray | int, int, dtypes.Spelling, tuple[int, ...], tuple[int, ...]]
 
 # This process's, if it is a worker.
 _pool: _slots.Pool | None = None
@@ -51,15 +50,15 @@ def allocate(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
 def stack(samples: Sequence[Any]) -> Array | None:
     """None unless all are plain arrays of one shape and dtype, with at least one axis."""
     first = samples[0]
-    if set(map(type, samples)) != {np.ndarray} or not first.ndim or len(set(map(_shape_and_dtype, samples))) > 1:
+    try:
+        if set(map(type, samples)) != {np.ndarray} or len(set(map(len, samples))) > 1:
+            return None
+        batch = allocate((len(samples), *first.shape), first.dtype)
+        # np.stack would first make a view of each sample, which for small ones takes longer than the copy.
+        np.concatenate(samples, out=batch.reshape(len(samples) * len(first), *first.shape[1:]), casting="no")
+    except (TypeError, ValueError):
         return None
-    batch = allocate((len(samples), *first.shape), first.dtype)
-    # np.stack would first make a view of each sample, which for small ones takes longer than the copy.
-    np.concatenate(samples, out=batch.reshape(len(samples) * len(first), *first.shape[1:]))
     return batch
-
-
-_shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class Shipment:
@@ -72,11 +71,9 @@ class Shipment:
         slots: dict[_slots.Slot, int] = {}
         leaves: list[_Leaf] = []
         for array, slot in arrays:
-            if slot is None:
-                leaves.append(array)
-            else:
-                index, offset = slots.setdefault(slot, len(slots)), _slots.offset_in(slot, array)
-                leaves.append((index, offset, dtypes.encode(array.dtype), array.shape, array.strides))
+            where = bytearray(array.ravel("K").tobytes()) if slot is None else slots.setdefault(slot, len(slots))
+            offset = 0 if slot is None else _slots.offset_in(slot, array)
+            leaves.append((where, offset, dtypes.encode(array.dtype), array.shape, array.strides))
         ids, dropped = [slot.mapping.id for slot in slots], _pool.send(list(slots))
         self._arguments = _pool.store.path, os.getpid(), ids, dropped, packed.type, leaves, packed.pickle
 
@@ -85,7 +82,7 @@ class Shipment:
 
 
 def _into_slots(pool: _slots.Pool, arrays: list[Array]) -> list[tuple[Array, _slots.Slot | None]]:
-    """Small arrays are copied for the pipe. Large ones that are not in a slot yet are copied into one together."""
+    """Small arrays are left for the pipe. Large ones that are not in a slot yet are copied into one together."""
     placed: list[tuple[Array, _slots.Slot | None]] = []
     table, homeless = Table(), []
     for array in arrays:
@@ -117,9 +114,7 @@ def _receive(
 ) -> Any:
     leases = _slots.receive(stores.at(store_path), worker, ids, dropped) if ids or dropped else []
     arrays = [
-        np.ndarray(leaf[3], dtypes.decode(leaf[2]), leases[leaf[0]], leaf[1], leaf[4])
-        if isinstance(leaf, tuple)
-        else leaf
-        for leaf in leaves
+        np.ndarray(shape, dtypes.decode(dtype), leases[where] if isinstance(where, int) else where, offset, strides)
+        for where, offset, dtype, shape, strides in leaves
     ]
     return packing.unpack(kind, arrays, pickled)

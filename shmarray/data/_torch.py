@@ -16,6 +16,7 @@ from shmarray._arrays import dtypes
 from shmarray._client import store as stores
 from shmarray._objects import tensors
 from shmarray.data import _shipping
+from shmarray.data._queues import DirectQueues
 
 T = TypeVar("T")
 
@@ -32,6 +33,13 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         if name == "collate_fn" and not isinstance(value, _Collate):
             value = _Collate(value)
         super().__setattr__(name, value)
+
+    def _get_iterator(self) -> Any:
+        # On a twin, so that this loader's attributes stay as its user set them.
+        twin = object.__new__(type(self))
+        context = DirectQueues(self.multiprocessing_context or torch.multiprocessing)
+        vars(twin).update(vars(self), _DataLoader__multiprocessing_context=context)
+        return super(DataLoader, twin)._get_iterator()
 
 
 class _Collate:
@@ -65,6 +73,8 @@ def _stack_into_slots() -> None:
         functions[torch.Tensor] = _stack_tensors
         if functions[np.ndarray] is collate.collate_numpy_array_fn:
             functions[np.ndarray] = _stack_arrays
+        if functions[int] is collate.collate_int_fn:
+            functions[int] = _stack_integers
 
 
 def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
@@ -73,6 +83,15 @@ def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
     out = _shipping.allocate((len(batch), *first.shape), dtypes.resolve(first.dtype)[0])
     return torch.stack(batch, 0, out=first.new(tensors.tensor_of(out)))
+
+
+def _stack_integers(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    if set(map(type, batch)) == {int}:
+        try:
+            return torch.from_numpy(np.fromiter(batch, np.int64, len(batch)))
+        except OverflowError:
+            pass
+    return collate.collate_int_fn(batch, collate_fn_map=collate_fn_map)
 
 
 def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:

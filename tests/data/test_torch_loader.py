@@ -163,3 +163,18 @@ def test_collate_fn_can_be_called_wrapped_and_replaced():
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])
 def test_it_still_uses_slots_after_a_framework_rebuilds_it(framework):
     assert program("rebuilt_loader.py", framework, check=False).endswith("rebuilt, and 20 batches came in slots")
+
+
+def test_messages_too_large_to_send_at_once_keep_their_order():
+    sizes = [1, 2, 40_000, 3, 4, 50_000, 5, 6]
+    batches = [list(range(size)) for size in sizes]
+    loader = sa.torch.DataLoader(
+        list(map(str, range(50_000))), batch_sampler=batches, num_workers=2, persistent_workers=True
+    )
+    for _ in range(2):
+        assert [batch[-1] for batch in loader] == [str(size - 1) for size in sizes]
+
+
+def test_tasks_beyond_a_sockets_buffer_keep_their_order():
+    loader = sa.torch.DataLoader(range(3000), num_workers=1, prefetch_factor=3000)
+    assert [batch.item() for batch in loader] == list(range(3000))
