@@ -12,10 +12,10 @@ if _sys.platform != "linux":
 # Type checkers take this name as true. Importing `typing` would slow the daemon's start and `--help`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from shmarray import cuda as cuda
     from shmarray import data as data
     from shmarray import sparse as sparse
     from shmarray import torch as torch
-    from shmarray._arrays.copying import copy_into as copy_into
     from shmarray._arrays.views import view as view
     from shmarray._containers.shared_list import SharedList as SharedList
     from shmarray._containers.vector import Vector as Vector
@@ -47,12 +47,16 @@ if TYPE_CHECKING:
     from shmarray._objects.inspection import unlink as unlink
     from shmarray._objects.inspection import use_count as use_count
     from shmarray._objects.locking import lock as lock
+    from shmarray._objects.moving import copy_into as copy_into
+    from shmarray._objects.moving import is_pinned as is_pinned
+    from shmarray._objects.moving import pin as pin
+    from shmarray._objects.moving import record_stream as record_stream
+    from shmarray._objects.moving import unpin as unpin
     from shmarray._objects.references import Ref as Ref
     from shmarray._objects.references import ref as ref
     from shmarray._objects.sharing import share as share
 else:
     _EXPORTS = {
-        "_arrays.copying": "copy_into",
         "_arrays.views": "view",
         "_containers.shared_list": "SharedList",
         "_containers.vector": "Vector",
@@ -62,12 +66,13 @@ else:
         "_objects.inspection": "Info Stats exists info is_shared names set_keep stats unlink use_count",
         "_objects.finding": "attach get_or_create",
         "_objects.locking": "lock",
+        "_objects.moving": "copy_into is_pinned pin record_stream unpin",
         "_objects.references": "Ref ref",
         "_objects.sharing": "share",
     }
     _HOMES = {name: module for module, exported in _EXPORTS.items() for name in exported.split()}
     # Not in `__all__`: most need extras.
-    _SUBMODULES = ("data", "sparse", "torch")
+    _SUBMODULES = ("cuda", "data", "sparse", "torch")
     __all__ = list(_HOMES)
 
     def __getattr__(name):

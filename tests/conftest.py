@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import shutil
@@ -5,15 +6,20 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from shmarray._client import connection
 from shmarray._client import store as stores
 from shmarray._store import protocol
 from tests import support
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-settings.load_profile("seeded")
+# The GPU tests must run where it is not installed.
+with contextlib.suppress(ImportError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    settings.load_profile("seeded")
 
 _FAILED = pytest.StashKey[bool]()
 

@@ -24,8 +24,13 @@ def test_every_code_block_runs(page):
 
 
 def test_every_row_of_the_equivalents_is_true():
-    rows = [line.split(" | ") for line in EQUIVALENTS.splitlines() if re.match(r"\| (?!Member)", line)]
-    assert len(rows) > 60
+    check_equivalents("Member", at_least=60)
+
+
+def check_equivalents(heading, at_least):
+    tables = [table for table in EQUIVALENTS.split("\n\n") if table.startswith(f"| {heading} |")]
+    rows = [line.split(" | ") for table in tables for line in table.splitlines()[2:]]
+    assert len(rows) >= at_least
     for member, example, *_ in rows:
         namespace = {}
         exec(code_blocks(EQUIVALENTS)[0], namespace)

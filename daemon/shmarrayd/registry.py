@@ -7,11 +7,13 @@ import os
 import resource
 
 from shmarray._errors import DaemonError, NotFoundError
+from shmarray._os.files import File
 from shmarray._store import protocol, refcount
 from shmarray._store.directory import LOCKS, SEGMENTS
 from shmarrayd import catalog, locks, vault
 from shmarrayd.allocator import Allocator
 from shmarrayd.claim import Claim
+from shmarrayd.gpus import Gpus
 from shmarrayd.lapses import Lapses
 from shmarrayd.loop import Loop
 from shmarrayd.pool import Pool
@@ -38,7 +40,8 @@ class Registry:
         self._leaving: str | None = None
         self._waiters = Waiters()
         self._pool = Pool(loop, claim.directory)
-        self._segments = Segments(claim.directory, self._pool)
+        self._gpus = Gpus(loop, answered=self._waiters.wake, lost=self._unname)
+        self._segments = Segments(claim.directory, self._pool, self._gpus.release)
         self._reaper = Reaper(loop, self._segments, Lapses(self._segments, claim.lock.fileno(), {}), self._catch_up)
         self._catalog = catalog.Catalog(self._segments, self._reaper)
         self._locks = locks.Locks(loop, claim.directory, self._waiters)
@@ -99,7 +102,7 @@ class Registry:
         self._locks.sweep()
 
     def _most_clients(self) -> int:
-        return self._descriptors - len(self._segments.vault) - self._pool.descriptors
+        return self._descriptors - len(self._segments.vault) - self._pool.descriptors - self._gpus.descriptors
 
     def _vault_has_room(self) -> bool:
         return self._most_clients() > len(self._waiters) + _FEWEST_CLIENTS
@@ -125,6 +128,11 @@ class Registry:
                 self._require(request.id)
                 self._allocator.grow(request)
                 return self._held(request.id)
+            case protocol.Allocate():
+                # What has died may be the very memory that is needed.
+                self._reaper.settle()
+                self._require(request.id)
+                return self._held(request.id) if self._gpus.allocate(request) else Wait((request.id,))
             case protocol.Publish():
                 if not self._catalog.publish(request.id, request.name, _seconds(request.keep), request.replace):
                     return _DECLINED
@@ -183,12 +191,17 @@ class Registry:
 
     def _refuse_to_lose_kept_arrays(self) -> None:
         self._reaper.settle()
+        if any(allocation.held.classic_handle for allocation in self._gpus.allocations.values()):
+            raise DaemonError(
+                "GPU arrays behind classic handles are in use, and their memory would go with the daemon. "
+                f"Drop them first, or to lose them: kill {os.getpid()}"
+            )
         for segment in self._segments.vault:
             footer = self._segments.footer(segment)
             if refcount.survey(self._claim.directory, segment, footer) is not refcount.Verdict.DEAD:
                 what = repr(footer.name) if footer and footer.name else "part of a value, or a reference's array,"
                 raise DaemonError(
-                    f"{what} is kept in overflow memory, which would go with the daemon. "
+                    f"{what} is kept in overflow or GPU memory, which would go with the daemon. "
                     f"Remove it first, or to lose it: kill {os.getpid()}"
                 )
 
@@ -198,7 +211,15 @@ class Registry:
         return segment
 
     def _held(self, segment: str) -> Answer:
-        return Answer(protocol.Held(segment), (self._segments.hold(segment),))
+        file = self._segments.hold(segment)
+        if (allocation := self._gpus.allocations.get(segment)) is None:
+            return Answer(protocol.Held(segment), (file,))
+        memory = [File(os.dup(allocation.keeper.fileno()))] if isinstance(allocation.keeper, File) else []
+        return Answer(allocation.held, (file, *memory))
+
+    def _unname(self, segment: str) -> None:
+        if segment in self._segments.sizes and (footer := self._segments.footer(segment)) and footer.name:
+            self._catalog.unlink(footer.name, segment)
 
 
 def _topic(name: str) -> str:

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from shmarray._os.files import File
@@ -30,7 +31,7 @@ _HELD = Judgement(Verdict.HELD)
 
 
 class Segments:
-    def __init__(self, directory: Directory, pool: Pool) -> None:
+    def __init__(self, directory: Directory, pool: Pool, removed: Callable[[str], None] = lambda _: None) -> None:
         self.directory = directory
         self.sizes: dict[str, int] = {}
         # The memory that each counts for, and their sum.
@@ -38,6 +39,7 @@ class Segments:
         self.nbytes = 0
         self.vault: dict[str, File] = {}
         self._pool = pool
+        self._removed = removed
         if lost := vault.forget(directory):
             log.warning("%d overflow segments in %r went with the last daemon", lost, directory.path)
         for segment in directory.entries(SEGMENTS):
@@ -133,9 +135,10 @@ class Segments:
         parts = trailer.read_refers(file.fileno(), size, footer) if footer else ()
         if footer and footer.name and self.directory.resolve(footer.name) == segment:
             self.directory.remove(name_path(footer.name))
+        # The footer is written last, so with it the data is known to be committed, unless it has holes by design.
+        is_dense = footer is not None and not footer.grows and self.charges[segment] >= size
+        committed = trailer.data_size(size, footer) if footer and is_dense else 0
         self._uncount(segment)
-        # The footer is written last, so with it the data is known to be committed.
-        committed = trailer.data_size(size, footer) if footer and not footer.grows else 0
         self._pool.retire(segment, file, committed, overflow)
         if footer and footer.adopts:
             links = map(holds.parse, self.directory.entries(HOLDS))
@@ -152,4 +155,5 @@ class Segments:
     def _uncount(self, segment: str) -> None:
         del self.sizes[segment]
         self.nbytes -= self.charges.pop(segment)
+        self._removed(segment)
         self.vault.pop(segment, None)

@@ -7,9 +7,9 @@ SUITES = ("core", "objects", "loaders")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark")
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (the default), or gpu")
     chosen = parser.parse_args().suites or SUITES
-    if unknown := set(chosen) - set(SUITES):
+    if unknown := set(chosen) - {*SUITES, "gpu"}:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     print(harness.machine())
     for suite in chosen:

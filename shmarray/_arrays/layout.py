@@ -85,6 +85,11 @@ def is_fortran(array: Array) -> bool:
     return array.flags.fnc
 
 
+def packed_copy(array: Array) -> Array:
+    """In the order that its axes have in memory, which those of a broadcast array do not tell."""
+    return array.copy("K" if all(array.strides) else "C")
+
+
 def address_of(array: Array) -> int:
     # The first field of an array, which NumPy's C interface fixes. `array.ctypes.data` takes ten times as long.
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmarray._arrays import dtypes, layout
+from shmarray._arrays import dtypes, layout, memories
 from shmarray._arrays.layout import Array
 from shmarray._client import attachment
 from shmarray._client import mapping as mappings
@@ -17,12 +17,6 @@ class _Borrowed(np.ndarray):
     """The base of an array whose stored value and bytes are different segments. It holds both."""
 
     value: Mapping
-
-
-class _Bytes:
-    def __init__(self, interface: dict[str, object], base: object) -> None:
-        self.__array_interface__ = interface
-        self.base = base
 
 
 class Place(NamedTuple):
@@ -45,7 +39,11 @@ def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
         if value is not memory:
             owner = _Borrowed(len(memory), np.uint8, memory)
             owner.value = value
-        array: Array = np.ndarray(entry.shape, dtype, owner, memory.start + entry.offset, entry.strides)
+        if memory.gpu is None:
+            array: Array = np.ndarray(entry.shape, dtype, owner, memory.start + entry.offset, entry.strides)
+        else:
+            span = memories.bytes_at(memory.address, memory.descriptor.size, owner, memory.gpu.device)
+            array = memories.array_over(span, entry.shape, dtype, entry.offset, entry.strides)
     except (ValueError, TypeError, OverflowError) as error:
         raise FormatError(f"a stored array's layout is damaged: {error}") from None
     if memory.mode == "r":
@@ -59,7 +57,7 @@ def locate(array: Array) -> Place | None:
     if owner is None:
         return None
     value = None
-    while isinstance(owner, np.ndarray | memoryview | _Bytes):
+    while isinstance(owner, np.ndarray | memoryview | memories.Foreign):
         if type(owner) is _Borrowed:
             value = owner.value
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
@@ -67,7 +65,7 @@ def locate(array: Array) -> Place | None:
         return None
     address = layout.address_of(array)
     # A tensor, an Arrow buffer or a DLPack capsule hides its owner, so the address has to tell.
-    memory = owner if type(owner) is Mapping else mappings.containing(address)
+    memory = owner if isinstance(owner, Mapping) else mappings.containing(address)
     if memory is None:
         return None
     return Place(memory if value is None else value, memory, address - memory.address if array.size else 0)
@@ -83,16 +81,14 @@ def locate_unmodified(array: Array) -> Place | None:
     return place
 
 
-def span_of(array: Array) -> Array:
-    """The bytes from the first element to the last, of an array that has no negative stride in use."""
-    size = layout.extent(array.shape, array.strides, array.itemsize)[1]
-    return bytes_at(layout.address_of(array), size, array, writeable=array.flags.writeable)
-
-
-def bytes_at(address: int, size: int, owner: object, *, writeable: bool = True) -> Array:
-    """Memory that `owner` keeps alive."""
-    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, not writeable)}
-    return np.asarray(_Bytes(interface, owner))
+def may_overlap(one: Array, other: Array) -> bool:
+    """Also if they are two mappings of one segment, which NumPy cannot see."""
+    if np.may_share_memory(one, other):
+        return True
+    first, second = locate(one), locate(other)
+    if first is None or second is None:
+        return False
+    return first.memory is not second.memory and first.memory.id == second.memory.id
 
 
 def privately_writable(array: Array) -> Array | None:

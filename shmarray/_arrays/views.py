@@ -2,33 +2,23 @@
 
 import operator
 import sys
+from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import dtypes, layout
-from shmarray._arrays.layout import Array, ShapeLike
+from shmarray._arrays import cupy_arrays, dtypes, layout, memories
+from shmarray._arrays.layout import ShapeLike
 
 
-def require_array(array: object, what: str) -> None:
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"{what} must be a NumPy array, not {type(array).__name__}")
-
-
-def as_bytes(array: Array) -> Array:
-    """The bytes of a C-contiguous array, of any dtype, without a copy."""
-    flat = np.asarray(array).reshape(-1)
-    return flat.view(np.uint8) if flat.itemsize else np.empty(0, np.uint8)
-
-
-def view(
-    a: Array, shape: ShapeLike, dtype: object = None, *, offset: int = 0, strides: ShapeLike | None = None
-) -> Array:
+def view(a: Any, shape: ShapeLike, dtype: object = None, *, offset: int = 0, strides: ShapeLike | None = None) -> Any:
     """An array of another shape or dtype over the bytes of the C-contiguous array `a`.
 
     `offset` and `strides` are in bytes and not negative. The view must lie inside `a` and be aligned
     for its dtype. It keeps `a`'s memory alive, and is read-only if `a` is.
     """
-    require_array(a, "the source of a view")
+    a = cupy_arrays.from_user(a)
+    if not isinstance(a, np.ndarray):
+        raise TypeError(f"the source of a view must be a NumPy array or a CuPy array, not {type(a).__name__}")
     dtypes.require_shareable(a.dtype)
     if not a.flags.c_contiguous:
         raise ValueError("the source of a view must be C-contiguous; for Fortran order, pass `a.T`")
@@ -52,4 +42,4 @@ def view(
             f"offset {offset} and strides {steps} leave {element} misaligned: "
             f"its elements must lie at multiples of {element.alignment} bytes"
         )
-    return np.ndarray(full_shape, element, as_bytes(a), offset, steps)
+    return cupy_arrays.for_user(memories.array_over(memories.span_of(a), full_shape, element, offset, steps))

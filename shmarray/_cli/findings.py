@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from shmarray._client import connection, store
-from shmarray._errors import Error
-from shmarray._os import inotify, limits, memory, procfs
+from shmarray._errors import CudaError, Error
+from shmarray._os import cuda_driver, inotify, limits, memory, procfs
 from shmarray._os.files import File
 from shmarray._store import protocol, settings, sizes
 from shmarray._store.directory import SEGMENTS
@@ -169,4 +169,13 @@ def _cuda() -> Finding:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return Finding("note", "no NVIDIA driver; host arrays need none")
-    return Finding("note", "a driver is installed, but this release stores host arrays only")
+    from shmarray._arrays.cupy_arrays import require_cupy
+
+    try:
+        kinds = list(map(cuda_driver.supports_descriptors, range(len(cuda_driver.uuids()))))
+        text = f"{len(kinds)} GPUs, CuPy {require_cupy().__version__}"
+    except CudaError as error:
+        return Finding("note", str(error))
+    if not all(kinds):
+        return Finding("note", f"{text}; {kinds.count(False)} lack VMM, so their arrays die with the daemon")
+    return Finding("ok", text)

@@ -3,11 +3,12 @@
 import os
 
 from shmarray._client.connection import Answer, ask, ensure_daemon
-from shmarray._client.mapping import Mapping, Mode, find, map_segment
+from shmarray._client.mapping import Mapping, Mode, find, map_gpu_segment, map_segment
 from shmarray._client.store import Store
 from shmarray._errors import DaemonError, NotFoundError
 from shmarray._os.files import File, fork_guard
 from shmarray._store import protocol, refcount, trailer
+from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import POOL, SEGMENTS, Directory
 
 
@@ -65,11 +66,15 @@ def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
     """Map the segment that the daemon has handed over."""
     reply, files = answer
     assert isinstance(reply, protocol.Held)
-    with fork_guard, files[0] as file:
+    # Closed even on an error, whose traceback would otherwise hold the memory.
+    with fork_guard, files[0] as file, files[-1]:
         mapping = find(reply.id, mode)
-        if mapping is None:
-            mapping = _map_held(store, reply.id, mode, file.fileno(), os.fstat(file.fileno()).st_size)
-        return mapping
+        if mapping is not None:
+            return mapping
+        descriptor = _read_held(file.fileno(), os.fstat(file.fileno()).st_size)
+        if descriptor.gpu is not None:
+            return map_gpu_segment(store, reply, descriptor, mode, files)
+        return map_segment(store, reply.id, descriptor, mode, file.fileno())
 
 
 def _without_daemon(store: Store, segment: str, mode: Mode, through_hold: bool = False) -> Mapping | None:
@@ -87,10 +92,12 @@ def _without_daemon(store: Store, segment: str, mode: Mode, through_hold: bool =
                 return None
             status = refcount.become_holder(directory, segment, fd)
             # An empty file stands for memory that the daemon has.
-            return _map_held(store, segment, mode, fd, status.st_size) if status and status.st_size else None
+            if status is None or not status.st_size:
+                return None
+            return map_segment(store, segment, _read_held(fd, status.st_size), mode, fd)
 
 
-def _map_held(store: Store, segment: str, mode: Mode, fd: int, file_size: int) -> Mapping:
+def _read_held(fd: int, file_size: int) -> Descriptor:
     footer, descriptor = trailer.read(fd, file_size)
     refcount.stop_idle_clock(fd, file_size, footer)
-    return map_segment(store, segment, descriptor, mode, fd)
+    return descriptor

@@ -4,23 +4,26 @@ import errno
 import math
 import mmap
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from shmarray._client import anchors, pages
 from shmarray._client.connection import ask
-from shmarray._client.mapping import Mapping, map_segment
+from shmarray._client.mapping import Mapping, map_gpu_segment, map_segment
 from shmarray._client.store import Store
-from shmarray._errors import NotFoundError, StoreFullError
+from shmarray._errors import CudaError, NotFoundError, StoreFullError
 from shmarray._os import limits, memory
 from shmarray._os.files import File, write_all
-from shmarray._store import holds, protocol, sizes, trailer
+from shmarray._store import holds, launch, protocol, sizes, trailer
 from shmarray._store.descriptor import Descriptor
 
 T = TypeVar("T")
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 _ATTEMPTS = 3
+# Starting CUDA on a machine with many GPUs may take most of a minute.
+_GPU_SECONDS = 120.0
 _LEFT_FOR_PYTHON = 16 << 20
 _WORTH_MEASURING = 32 << 20
 
@@ -44,49 +47,71 @@ def create(
     finish: Callable[[Mapping], T],
     *,
     zeroed: bool = False,
+    classic: bool = False,
 ) -> tuple[Mapping, T]:
     """A new segment, held, committed and published. It is refused at once if its name is taken.
 
     `finish` completes the data, and may shorten the descriptor. The caller must hold what `value` refers to.
+    `zeroed` is for host memory, and `classic` for a GPU's.
     """
-    tail_size = len(trailer.build(value))
+    tail_size, claim = len(trailer.build(value)), None if naming.replace else naming.name
     for attempts_left in reversed(range(_ATTEMPTS)):
-        mapping, result = _build(store, value, naming, pieces, finish, zeroed, tail_size)
+        if value.gpu is None:
+            file, mapping = _allocate_on_host(store, value, claim, pieces, zeroed, tail_size)
+        else:
+            file, mapping = _allocate_on_gpu(store, value, claim, classic, tail_size)
+        with file:
+            result = finish(mapping)
+            write_all(file.fileno(), trailer.build(value, naming.name, naming.keep, tail_size), value.size)
+        # After the trailer, which is how the daemon finds these holds again.
+        for part in value.refers:
+            add_hold(store, part, holds.PartOf(mapping.id))
         try:
             publish(mapping, naming)
             break
         except NotFoundError:
-            # It had overflowed, and the daemon died meanwhile.
+            # It was in the vault, and the daemon died meanwhile.
             del mapping, result
             if not attempts_left:
                 raise
     return mapping, result
 
 
-def _build(
-    store: Store,
-    value: Descriptor,
-    naming: Naming,
-    pieces: Sequence[pages.Piece],
-    finish: Callable[[Mapping], T],
-    zeroed: bool,
-    tail_size: int,
-) -> tuple[Mapping, T]:
-    size, claim = value.size + tail_size, None if naming.replace else naming.name
+def _allocate_on_host(
+    store: Store, value: Descriptor, claim: str | None, pieces: Sequence[pages.Piece], zeroed: bool, tail_size: int
+) -> tuple[File, Mapping]:
+    size = value.size + tail_size
     request = protocol.Create(size, claim, 0 if zeroed else value.size, room=_room_if_short(store, size))
 
     def fill(file: File, mapping: Mapping, warm: int) -> None:
         pages.commit(file, mapping, pieces, warm)
         os.posix_fallocate(file.fileno(), value.size, tail_size)
 
-    file, mapping = _allocate(store, request, value, fill)
-    with file:
-        result = finish(mapping)
-        write_all(file.fileno(), trailer.build(value, naming.name, naming.keep, tail_size), value.size)
-    # After the trailer, which is how the daemon finds these holds again.
-    for part in value.refers:
-        add_hold(store, part, holds.PartOf(mapping.id))
-    return mapping, result
+    return _allocate(store, request, value, fill)
+
+
+def _allocate_on_gpu(
+    store: Store, value: Descriptor, claim: str | None, classic: bool, tail_size: int
+) -> tuple[File, Mapping]:
+    assert value.gpu is not None
+    worker = launch.gpu_worker_command(), launch.gpu_worker_environment()
+    while True:
+        made, (hold,) = ask(store, protocol.Create(value.size + tail_size, claim, overflow=True, charge=tail_size))
+        assert isinstance(made, protocol.Held)
+        request = protocol.Allocate(made.id, value.gpu.uuid, value.size or 1, *worker, classic)
+        try:
+            with hold:
+                held, files = ask(store, request, until=time.monotonic() + _GPU_SECONDS)
+        except NotFoundError:  # The daemon died in between.
+            continue
+        if not isinstance(held, protocol.Held):
+            raise CudaError(f"{value.gpu.uuid} gave no memory within {_GPU_SECONDS:g} s; see `nvidia-smi`")
+        try:
+            return files[0], map_gpu_segment(store, held, value, "r+", files)
+        except BaseException:
+            for file in files:
+                file.close()
+            raise
 
 
 def create_growing(store: Store, value: Descriptor) -> Mapping:
@@ -178,8 +203,8 @@ def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
 
 def left_the_store(store: Store) -> NotFoundError:
     return NotFoundError(
-        f"this array has left the store {store.label}: the directory was deleted, or it was overflow memory and the "
-        "daemon died. It is still valid here, and `share` makes a copy that other processes can reach"
+        f"this array has left the store {store.label}: the directory was deleted, or it was overflow or GPU memory "
+        "and the daemon died. It is still valid here, and `share` makes a copy that other processes can reach"
     )
 
 

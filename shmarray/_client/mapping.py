@@ -7,15 +7,19 @@ cleaned as they grow.
 
 import bisect
 import errno
+import gc
 import mmap
+import os
 import weakref
+from collections.abc import Callable
 from typing import Literal, NoReturn
 
+from shmarray._client import gpus, releaser
 from shmarray._client.store import Store
-from shmarray._errors import StoreFullError
-from shmarray._os import memory, procfs
-from shmarray._os.files import fork_guard
-from shmarray._store import sizes
+from shmarray._errors import CudaError, StoreFullError
+from shmarray._os import cuda_driver, memory, procfs
+from shmarray._os.files import File, fork_guard
+from shmarray._store import protocol, sizes
 from shmarray._store.descriptor import Descriptor
 
 Mode = Literal["r+", "r", "c"]
@@ -24,7 +28,7 @@ Mode = Literal["r+", "r", "c"]
 class Mapping(mmap.mmap):
     """An anonymous reservation, with a segment's data mapped over it from offset `start`."""
 
-    __slots__ = ("address", "anchors", "descriptor", "export_flag", "id", "mode", "start", "store")
+    __slots__ = ("address", "anchors", "descriptor", "export_flag", "gpu", "id", "mode", "start", "store", "undo")
 
     store: Store
     id: str
@@ -36,6 +40,16 @@ class Mapping(mmap.mmap):
     anchors: "dict[str, Mapping] | None"
     # For memory that is recycled: the offset of a byte which, once set, means that it must not be.
     export_flag: int | None
+    # If the data is on a GPU, `address` is there, and the one page that is mapped here only carries the hold.
+    gpu: gpus.Opened | None
+    undo: Callable[[], None]
+
+    def undo_before_unmapping(self, undo: Callable[[], None] | None) -> None:
+        """Have `undo` called after the last drop, once the GPU has done its work. None cancels that."""
+        if undo is not None:
+            releaser.start()
+            self.undo = undo
+        self.__class__ = Mapping if undo is None else _KnownToTheDriver
 
     def note_export(self) -> None:
         """Call it before a view is made that does not descend from this process's present ones."""
@@ -50,6 +64,11 @@ class Mapping(mmap.mmap):
         return self.mode == "c" and size > 0 and procfs.has_private_pages(address, size)
 
 
+class _KnownToTheDriver(Mapping):
+    __slots__ = ()
+    __del__ = releaser.QUEUE_WHEN_DROPPED
+
+
 _by_id: dict[tuple[str, Mode], weakref.ref[Mapping]] = {}
 _addresses: list[int] = []
 _by_address: dict[int, weakref.ref[Mapping]] = {}
@@ -59,21 +78,44 @@ _clean_at = 64
 def find(segment: str, mode: Mode) -> Mapping | None:
     """The mapping that this process already has. Copy-on-write ones are never handed out twice."""
     reference = _by_id.get((segment, mode))
-    return None if reference is None else reference()
+    mapping = None if reference is None else reference()
+    # One that awaits its release can no longer be saved from it.
+    return None if mapping is None or gc.is_finalized(mapping) else mapping
 
 
 def containing(address: int) -> Mapping | None:
     with fork_guard:
         index = bisect.bisect_right(_addresses, address)
         mapping = _by_address[_addresses[index - 1]]() if index else None
-    if mapping is not None and address < mapping.address + max(mapping.descriptor.size, 1):
-        return mapping
-    return None
+    if mapping is None or address >= mapping.address + max(mapping.descriptor.size, 1) or gc.is_finalized(mapping):
+        return None
+    return mapping
 
 
 def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int) -> Mapping:
     """Map a held file. The mapping then carries the hold, and the descriptor may be closed."""
     length = memory.round_up(descriptor.size or 1, memory.PAGE)
+    mapping = _map(store, segment, descriptor, mode, fd, length)
+    _register(mapping, length)
+    return mapping
+
+
+def map_gpu_segment(
+    store: Store, held: protocol.Held, descriptor: Descriptor, mode: Mode, files: list[File]
+) -> Mapping:
+    """As `map_segment`, from the daemon's answer."""
+    assert descriptor.gpu is not None
+    if mode == "c":
+        raise CudaError("a GPU has no copy-on-write; attach with mode 'r', and copy what you mean to change")
+    mapping = _map(store, held.id, descriptor, mode, files[0].fileno(), memory.PAGE)
+    mapping.gpu = gpus.open_memory(descriptor.gpu, held, files[1:], writable=mode == "r+")
+    mapping.undo_before_unmapping(mapping.gpu.close)
+    mapping.address = mapping.gpu.address
+    _register(mapping, held.device_size)
+    return mapping
+
+
+def _map(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, length: int) -> Mapping:
     # Huge pages are used only where the address is aligned, in every process.
     alignment = memory.HUGE_PAGE if length >= memory.HUGE_PAGE else memory.PAGE
     try:
@@ -88,8 +130,7 @@ def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, 
             raise _cannot_map(length) from None
         raise
     mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
-    mapping.mode, mapping.anchors, mapping.export_flag = mode, None, None
-    _register(mapping, length)
+    mapping.mode, mapping.anchors, mapping.export_flag, mapping.gpu = mode, None, None, None
     return mapping
 
 
@@ -112,6 +153,16 @@ def _clean() -> None:
     _by_address = {address: _by_address[address] for address in _addresses}
     _by_id = {key: reference for key, reference in _by_id.items() if reference() is not None}
     _clean_at = 2 * (len(_by_address) + len(_by_id)) + 64
+
+
+def _keep_child_from_driver() -> None:
+    if cuda_driver.was_inherited():
+        for reference in list(_by_address.values()):
+            if (mapping := reference()) is not None:
+                mapping.undo_before_unmapping(None)
+
+
+os.register_at_fork(after_in_child=_keep_child_from_driver)
 
 
 def _cannot_map(length: int) -> StoreFullError:

@@ -2,6 +2,7 @@
 
 import os
 
+from shmarray._client import releaser
 from shmarray._os import locks, procfs
 from shmarray._os.files import File, close_in_children, fork_guard
 from shmarray._os.sockets import Socket
@@ -76,7 +77,8 @@ def at(path: str) -> Store:
 
 
 def current() -> Store:
-    """The store that the environment selects now."""
+    """The store that the environment selects now. Every call begins here."""
+    releaser.settle()
     key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
     store = _by_settings.get(key)
     if store is None:

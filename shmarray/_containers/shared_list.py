@@ -19,6 +19,7 @@ from shmarray._client import catalog
 from shmarray._client import store as stores
 from shmarray._objects import arguments, packing, records
 from shmarray._objects.arguments import Keep
+from shmarray._objects.kinds import CanRefer
 from shmarray._objects.sharing import share
 
 T = TypeVar("T")
@@ -45,7 +46,8 @@ _Characters = ctypes.c_char * (_LARGEST_ITEM + 1)
 class SharedList(Sequence[T]):
     """An immutable sequence of strings, bytes, arrays or any picklable records, stored once for all processes.
 
-    Reading it dirties no page, so forked workers do not grow. Arrays come back as read-only views.
+    Reading it dirties no page, so forked workers do not grow. Arrays come back as read-only views, and
+    tensors as copies.
     """
 
     __module__ = "shmarray"
@@ -60,8 +62,17 @@ class SharedList(Sequence[T]):
         self.__setstate__(builder.finish())
         self.__setstate__(share(self, name=name, keep=keep)._state)
 
-    def __getstate__(self) -> _State:
-        return self._state
+    def _reduce_shared(self, _: CanRefer) -> Any:
+        return object.__new__, (type(self),), self._state
+
+    def __reduce__(self) -> Any:
+        _, chunks, _, starts, stops = state = self._state
+        # A slice has all the chunks of its list.
+        if 2 * int((stops - starts).sum(dtype=np.uint64)) < sum(chunk.nbytes for chunk in chunks):
+            builder = _Builder()
+            builder.extend(self)
+            state = builder.finish()
+        return object.__new__, (type(self),), state
 
     def __setstate__(self, state: _State) -> None:
         encodings, chunks, chunk_of, starts, stops = self._state = state

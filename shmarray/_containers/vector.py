@@ -12,9 +12,9 @@ from shmarray._arrays import copying, dtypes
 from shmarray._arrays.layout import Array
 from shmarray._client import store as stores
 from shmarray._containers.growing import Growing
-from shmarray._objects import arguments
+from shmarray._objects import arguments, kinds
 from shmarray._objects.arguments import Keep
-from shmarray._objects.kinds import CanRefer
+from shmarray._objects.kinds import KINDS, CanRefer, Kind
 from shmarray._objects.sharing import share
 
 # A string is its length and its UTF-8 in a second segment, the heap. The element is its offset there,
@@ -94,6 +94,8 @@ class Vector:
         yield from self[:]
 
     def __setitem__(self, index: int, value: object) -> None:
+        if isinstance(index, slice):
+            raise TypeError("a Vector is assigned one element at a time; for many, assign to a slice of `array()`")
         checked = self._check([value])
         with self._store.locked():
             position = self._position(index)
@@ -173,6 +175,14 @@ def _as_elements(values: Any, element: dtypes.DType, row: tuple[int, ...]) -> Ar
         values = list(values)
         if not values:
             return np.empty((0, *row), element)
+        if KINDS[type(values[0])] is Kind.TENSOR:
+            values = list(map(kinds.readable, values))
+        if element.names and not row and all(isinstance(v, tuple) and len(v) == len(element.names) for v in values):
+            records = np.zeros(len(values), element)
+            for name, column in zip(element.names, zip(*values, strict=True), strict=True):
+                records[name] = _as_elements(column, element[name].base, element[name].shape)
+            return records
+    values = kinds.readable(values)
     array = np.asarray(values, element if element.names and isinstance(values, list) else None)
     if array.dtype != element:
         source = _kind(array.dtype)
@@ -188,7 +198,9 @@ def _as_elements(values: Any, element: dtypes.DType, row: tuple[int, ...]) -> Ar
             bounds, low, high = np.iinfo(element), int(array.min()), int(array.max())
             if low < bounds.min or high > bounds.max:
                 raise OverflowError(f"{low if low < bounds.min else high} is out of range for {element}")
-        array = array.astype(element)
+        given, array = array, array.astype(element)
+        if source in "mM" and not np.array_equal(array.astype(given.dtype), given, equal_nan=True):
+            raise OverflowError(f"some of these {given.dtype} values are out of range for {element}")
     if array.shape[1:] != row or not array.ndim:
         raise ValueError(f"an element of this Vector has shape {row}, not {array.shape[1:]}")
     return array

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from shmarray._arrays import dtypes, places
-from shmarray._client import catalog
+from shmarray._client import catalog, gpus
 from shmarray._client import store as stores
-from shmarray._objects import arguments, values
+from shmarray._objects import arguments, packing, values
 from shmarray._objects.arguments import Keep
 
 
@@ -52,15 +52,16 @@ class Stats:
 def _info(record: catalog.Record, holders: tuple[int, ...]) -> Info:
     value = record.descriptor
     entry = value.arrays[0] if value.pickle is None and value.arrays else None
+    gpu = value.gpu or next(iter(value.gpus), None)
     return Info(
         id=record.id,
         name=record.name,
-        type=value.type,
+        type="cupy.ndarray" if gpu and value.type == packing.ARRAY else value.type,
         shape=entry.shape if entry else None,
         dtype=dtypes.decode(entry.dtype) if entry else None,
         strides=entry.strides if entry else None,
         dims=entry.dims if entry else None,
-        device="cpu",
+        device=gpus.label(gpu) if gpu else "cpu",
         nbytes=value.nbytes + sum(catalog.grown_bytes(record.store, part) for part in value.growing),
         private_nbytes=value.private_nbytes,
         keep=arguments.keep_from_seconds(record.keep),

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from shmarray._arrays import cupy_arrays
 from shmarray._arrays.layout import Array
-from shmarray._errors import CudaError
+from shmarray._arrays.memories import OnGpu
 
 # Whether an array may be referred to where it lies.
 CanRefer = Callable[[Array], bool]
@@ -21,6 +22,8 @@ _DLPACK_HOST_DEVICES = (1, 3)
 class Kind(enum.Enum):
     OTHER = enum.auto()
     ARRAY = enum.auto()
+    CUPY = enum.auto()
+    ON_GPU = enum.auto()
     ARRAY_SUBCLASS = enum.auto()
     MASKED = enum.auto()
     BUFFER = enum.auto()
@@ -36,6 +39,7 @@ class Kind(enum.Enum):
 
 _FOREIGN_BASES = {
     ("numpy.ma", "MaskedArray"): Kind.MASKED,
+    ("cupy", "ndarray"): Kind.CUPY,
     ("pyarrow", "Buffer"): Kind.ARROW_BUFFER,
     ("pandas.arrays", "ArrowExtensionArray"): Kind.ARROW_COLUMN,
     ("torch", "Tensor"): Kind.TENSOR,
@@ -59,6 +63,8 @@ KINDS = _Kinds()
 def _classify(cls: type) -> Kind:
     if cls in (np.ndarray, np.memmap):
         return Kind.ARRAY
+    if cls is OnGpu:
+        return Kind.ON_GPU
     if cls is pickle.PickleBuffer:
         return Kind.BUFFER
     for (module, name), kind in _FOREIGN_BASES.items():
@@ -82,8 +88,13 @@ def _pickles_like(cls: type, base: type) -> bool:
 
 
 def from_dlpack(producer: Any) -> Array:
+    if cupy_arrays.is_cupy(producer):
+        producer = cupy_arrays.from_user(producer)
+    if isinstance(producer, OnGpu):
+        return producer
     if hasattr(producer, "__dlpack_device__") and producer.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
-        raise CudaError(f"this {type(producer).__name__} is on a GPU, and this release stores host arrays only")
+        on_gpu: Array = cupy_arrays.from_user(cupy_arrays.require_cupy().from_dlpack(producer))
+        return on_gpu
     try:
         return np.from_dlpack(producer)
     except (BufferError, RuntimeError, TypeError):
@@ -91,6 +102,15 @@ def from_dlpack(producer: Any) -> Array:
         if hasattr(producer, "__array__"):
             return np.asarray(producer)
         raise
+
+
+def readable(obj: Any) -> Any:
+    """A host tensor as an array, since NumPy cannot convert those of bfloat16; anything else as it is."""
+    if KINDS[type(obj)] is Kind.TENSOR and obj.is_cpu:
+        from shmarray._objects import tensors
+
+        return tensors.elements_of(obj) if tensors.is_plain(obj) else obj
+    return obj
 
 
 def take_apart(obj: Any, kind: Kind, can_refer: CanRefer) -> Any:

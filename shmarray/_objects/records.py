@@ -11,6 +11,8 @@ import numpy as np
 
 from shmarray._arrays import dtypes
 from shmarray._arrays.layout import Array
+from shmarray._arrays.memories import OnGpu
+from shmarray._errors import CudaError
 from shmarray._objects import packing
 from shmarray._objects.table import Table
 from shmarray._os.memory import round_up
@@ -35,6 +37,8 @@ class Record:
     def __init__(self, packed: packing.Packed) -> None:
         table = Table()
         for leaf in packed.leaves:
+            if type(leaf) is OnGpu:
+                raise CudaError("the arrays of a container's items must be on the host; copy them there first")
             table.add(leaf)
         self._arrays = list(zip(packed.leaves, table.entries, strict=True))
         header = _encode(_Header(packed.type, table.entries, packed.pickle))
@@ -54,4 +58,4 @@ def read(source: Array) -> Any:
     end = _LENGTH.size + _LENGTH.unpack_from(source.data)[0]
     header, start = _decode(source.data[_LENGTH.size : end]), round_up(end, packing.ALIGNMENT)
     leaves = [np.ndarray(e.shape, dtypes.decode(e.dtype), source, start + e.offset, e.strides) for e in header.entries]
-    return packing.unpack(header.type, leaves, header.pickle)
+    return packing.unpack(header.type, leaves, header.pickle, immutable=not source.flags.writeable)

@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import copying, devices, dtypes, layout, places
+from shmarray._arrays import copying, cupy_arrays, devices, dtypes, layout, places
 from shmarray._arrays.layout import Array
+from shmarray._arrays.memories import device_of
 from shmarray._client import anchors, catalog, creation
 from shmarray._client import store as stores
 from shmarray._client.creation import Naming
 from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
 from shmarray._errors import PrivateCopyWarning
-from shmarray._objects import arguments, packing, values
+from shmarray._objects import arguments, packing, placing, values
 from shmarray._objects.arguments import Keep
 from shmarray._objects.kinds import KINDS, Kind
 from shmarray._objects.table import Table
 from shmarray._store import sizes
-from shmarray._store.descriptor import ArrayEntry, Descriptor
+from shmarray._store.descriptor import CUDA, ArrayEntry, Descriptor
 
 # Private bytes worth a warning, beyond an allowance for each array's key and place in the pickle.
 _LARGE_PRIVATE = 1 << 20
@@ -42,14 +43,13 @@ def share(
     """Put any picklable object in the store and return its shared twin. The name appears once the data is whole.
 
     Its arrays come back as the same types over shared memory; those already in the store are not copied, unless
-    `copy` is true. Without a `keep`, the name and the memory go with the last view, so hold on to the result.
+    `copy` is true or `device` moves them.
+    Without a `keep`, the name and the memory go with the last view, so hold on to the result.
     `replace` swaps a live name atomically and ends the old value's `keep`; its holders keep their views.
     """
     naming = arguments.naming(name, keep, replace)
     arguments.check_version(version)
-    if device is not None:
-        devices.require_host(device)
-    return put(stores.current(), obj, naming, version=version, dims=dims, copy=copy)[1]
+    return put(stores.current(), obj, naming, version=version, dims=dims, copy=copy, device=device)[1]
 
 
 def put(
@@ -60,6 +60,7 @@ def put(
     version: str | None = None,
     dims: Iterable[str] | None = None,
     copy: bool = False,
+    device: object = None,
 ) -> tuple[Mapping, Any]:
     """The stored value, and the twin."""
     if isinstance(obj, np.generic) or KINDS[type(obj)] is Kind.ARRAY:
@@ -67,14 +68,21 @@ def put(
         dtypes.encode(obj.dtype)
         layout.check_shape(obj.shape, obj.itemsize)
     referable = _Referable(store, copy)
-    packed = packing.pack(obj, lambda array: not copy and referable.place_of(array) is not None)
-    found = list(map(referable.place_of, packed.leaves))
+    target = None if device is None else devices.resolve(device)
+    moving_to = None if device is None else "cpu" if target is None else "cuda"
+    packed = packing.pack(obj, lambda array: not copy and referable.place_of(array) is not None, moving_to=moving_to)
+    targets = list(map(device_of, packed.leaves)) if device is None else [target] * len(packed.leaves)
+    found = [
+        referable.place_of(leaf) if device_of(leaf) == target else None
+        for leaf, target in zip(packed.leaves, targets, strict=True)
+    ]
     if packed.pickle is not None:
         if dims is not None:
             raise ValueError(f"dims names the axes of an array, and this is a {type(obj).__name__}")
         if not packed.leaves and not naming.keep:
             raise _nothing_to_hold(obj, "has no array")
-        return _store_new(store, obj, packed, found, naming, version, None)
+        placing.onto_gpus(store, packed.leaves, found, targets)
+        return _store_new(store, obj, packed, found, naming, version, None, None)
     (array,), (place,) = packed.leaves, found
     dims = layout.dimension_names(dims, array.ndim)
     if place is not None:
@@ -89,8 +97,8 @@ def put(
             suffices = is_whole and (packed.type, dims) == (stored.type, stored.arrays[0].dims)
             suffices = suffices and version in (None, stored.version) and not catalog.was_named(place.memory)
         if suffices and creation.publish(place.value, naming):
-            return place.value, array if packed.type == packing.ARRAY else obj
-    return _store_new(store, obj, packed, found, naming, version, dims)
+            return place.value, cupy_arrays.for_user(array) if packed.type == packing.ARRAY else obj
+    return _store_new(store, obj, packed, found, naming, version, dims, targets[0] if place is None else None)
 
 
 def _same_layout(entry: ArrayEntry, place: places.Place, array: Array) -> bool:
@@ -129,8 +137,9 @@ def _store_new(
     naming: Naming,
     version: str | None,
     dims: tuple[str, ...] | None,
+    device: int | None,
 ) -> tuple[Mapping, Any]:
-    table = Table()
+    table = Table(on_gpu=device is not None)
     parts: dict[str, tuple[int, Mapping]] = {}
     for leaf, place in zip(packed.leaves, found, strict=True):
         if place is None:
@@ -138,7 +147,7 @@ def _store_new(
         else:
             table.entries.append(place.entry(leaf))
             table.entries[-1].segment = parts.setdefault(place.memory.id, (len(parts), place.memory))[0]
-    descriptor = values.describe(packed.type, table.entries, 0, sum(leaf.nbytes for leaf in packed.leaves))
+    descriptor = values.describe(packed.type, table.entries, 0, sum(leaf.nbytes for leaf in packed.leaves), device)
     if packed.pickle is None:
         table.entries[0].dims = dims
     else:
@@ -149,6 +158,8 @@ def _store_new(
     memories = [memory for _, memory in parts.values()]
     descriptor.size, descriptor.version, descriptor.refers = table.size, version, tuple(parts)
     descriptor.growing = tuple(memory.id for memory in memories if memory.descriptor.grows)
+    if on_gpus := tuple(memory.descriptor.gpu for memory in memories if memory.descriptor.gpu is not None):
+        descriptor.gpus, descriptor.needs = on_gpus, (CUDA,)
 
     def finish(value: Mapping) -> Any:
         leaves = [

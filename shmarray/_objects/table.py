@@ -2,17 +2,22 @@
 
 from shmarray._arrays import dtypes, layout
 from shmarray._arrays.layout import Array
+from shmarray._arrays.memories import OnGpu
 from shmarray._client.pages import Piece
 from shmarray._objects.packing import ALIGNMENT
 from shmarray._os.memory import round_up
 from shmarray._store.descriptor import ArrayEntry
 
+# What cudaMalloc gives, and so what kernels count on.
+_GPU_ALIGNMENT = 256
+
 
 class Table:
-    def __init__(self) -> None:
+    def __init__(self, *, on_gpu: bool = False) -> None:
+        self._on_gpu = on_gpu
         self.entries: list[ArrayEntry] = []
         self.size = 0
-        # Contiguous sources are copied as bytes; the others, by index, are for NumPy to gather.
+        # Contiguous sources are copied as bytes; the others, by index, must be gathered or transferred.
         self.pieces: list[Piece] = []
         self.strided: dict[int, Array] = {}
 
@@ -25,6 +30,7 @@ class Table:
         else:
             entry.strides = layout.packed_strides(array.shape, array.itemsize, layout.is_fortran(array))
         if size:
+            contiguous = contiguous and not self._on_gpu and type(array) is not OnGpu
             entry.offset = self.add_bytes(array, size) if contiguous else self._reserve(size)
             if not contiguous:
                 self.strided[len(self.entries)] = array
@@ -36,6 +42,6 @@ class Table:
         return offset
 
     def _reserve(self, size: int) -> int:
-        offset = round_up(self.size, ALIGNMENT)
+        offset = round_up(self.size, _GPU_ALIGNMENT if self._on_gpu else ALIGNMENT)
         self.size = offset + size
         return offset

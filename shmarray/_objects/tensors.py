@@ -6,39 +6,50 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmarray._arrays import dtypes, layout, places
+from shmarray._arrays import dtypes, layout, memories, places
 from shmarray._arrays.layout import Array
+from shmarray._arrays.memories import OnGpu
 from shmarray._errors import CudaError
+from shmarray._os import cuda_driver
 
 # Set on a storage that we made: its address alone cannot say which stored value it belongs to.
 _ROOT = "_shmarray_root"
+_DEVICES = ("cpu", "cuda")
 # The NumPy types that torch converts by itself.
 NUMPY_TYPES = "?bBhHiIlLefdFD"
 
 
-def _require_host(device: torch.device) -> None:
-    if device.type != "cpu":
-        raise CudaError(f"cannot take a tensor on {device}: this release stores host arrays only; call .cpu() first")
+class _CudaBytes:
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        data = layout.address_of(array), False
+        self.__cuda_array_interface__ = {"version": 2, "typestr": "|u1", "shape": array.shape, "data": data}
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Array:
-    _require_host(storage.device)
+    if storage.device.type not in _DEVICES:
+        raise CudaError(f"cannot take a tensor on {storage.device}, but only on the host or a CUDA device")
+    device = storage.device.index if storage.device.type == "cuda" else None
     address, size = storage.data_ptr(), storage.nbytes()
     root: Array | None = getattr(storage, _ROOT, None)
     if root is not None and root.size == size and (not size or layout.address_of(root) == address):
         return root
-    if not size:
+    if not size and device is None:
         return np.empty(0, np.uint8)
     # Not through `.numpy()`, which would forbid the caller's tensor ever to be resized.
-    return places.bytes_at(address, size, storage)
+    return memories.bytes_at(address, size, storage, device)
 
 
 def is_ours(storage: torch.UntypedStorage) -> bool:
-    return storage.device.type == "cpu" and places.locate(bytes_of(storage)) is not None
+    return storage.device.type in _DEVICES and places.locate(bytes_of(storage)) is not None
 
 
 def storage_of(array: Array) -> torch.UntypedStorage:
     """A storage over a flat array of bytes."""
+    if isinstance(array, OnGpu):
+        storage = _cuda_bytes(array).untyped_storage()
+        setattr(storage, _ROOT, array)
+        return storage
     if not array.flags.writeable:
         alias = places.privately_writable(array)
         # torch has no read-only flag, and a write to somebody's read-only mapping would crash.
@@ -46,6 +57,16 @@ def storage_of(array: Array) -> torch.UntypedStorage:
     storage = torch.from_numpy(array).untyped_storage()
     setattr(storage, _ROOT, array)
     return storage
+
+
+def _cuda_bytes(array: OnGpu) -> torch.Tensor:
+    cuda_driver.api()
+    if not torch.cuda.is_available():
+        raise CudaError(f"this value has CUDA tensors, and torch {torch.__version__} has no CUDA; install a CUDA build")
+    device = torch.device("cuda", array.ordinal)
+    if not array.size:
+        return torch.empty(0, dtype=torch.uint8, device=device)
+    return torch.as_tensor(_CudaBytes(array), device=device)
 
 
 def typed_storage(storage: torch.UntypedStorage, dtype: str) -> Any:
@@ -81,8 +102,8 @@ def array_of(tensor: torch.Tensor) -> Array:
     if (dtype := _numpy_dtype(tensor.dtype)) is None:
         raise TypeError(f"neither NumPy nor ml_dtypes has a dtype for {tensor.dtype}")
     offset = int(tensor.storage_offset()) * dtype.itemsize if tensor.numel() else 0
-    strides = [stride * dtype.itemsize for stride in tensor.stride()]
-    array: Array = np.ndarray(tensor.shape, dtype, bytes_of(tensor.untyped_storage()), offset, strides)
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    array = memories.array_over(bytes_of(tensor.untyped_storage()), tensor.shape, dtype, offset, strides)
     if (place := places.locate(array)) is not None and place.memory.mode == "r":
         array.flags.writeable = False
     return array
@@ -100,7 +121,8 @@ def elements_of(tensor: torch.Tensor) -> Array:
 
 
 def tensor_of(array: Array) -> torch.Tensor:
-    if array.dtype.isbuiltin == 1 and array.dtype.char in NUMPY_TYPES and array.flags.carray and array.size:
+    is_simple = array.dtype.isbuiltin == 1 and array.dtype.char in NUMPY_TYPES and array.flags.carray
+    if is_simple and array.size and type(array) is not OnGpu:
         tensor = torch.from_numpy(array)
         setattr(tensor.untyped_storage(), _ROOT, np.ndarray(array.nbytes, np.uint8, array))
         return tensor
@@ -112,8 +134,9 @@ def tensor_of(array: Array) -> torch.Tensor:
     ]
     if any(step < 0 or step % array.itemsize for step in steps) or not array.flags.aligned:
         raise ValueError(f"torch cannot view {array.dtype} elements with strides {array.strides}; copy them first")
-    storage = storage_of(places.span_of(array))
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, array.shape, [s // array.itemsize for s in steps])
+    storage = storage_of(memories.span_of(array))
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    return tensor.set_(storage, 0, array.shape, [s // array.itemsize for s in steps])
 
 
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:

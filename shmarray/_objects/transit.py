@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import places
+from shmarray._arrays import cupy_arrays, places
 from shmarray._arrays.layout import Array
 from shmarray._client import attachment, tickets
 from shmarray._client import store as stores
@@ -41,8 +41,11 @@ class Message:
 
     def reduce(self, obj: Any, kind: Kind) -> Any:
         """NotImplemented for whatever has no shared bytes, which so pickles as it always did."""
-        if kind is Kind.ARRAY:
+        if kind in (Kind.ARRAY, Kind.ON_GPU):
             return self._reduce_array(obj)
+        if kind is Kind.CUPY:
+            array = cupy_arrays.from_user(obj)
+            return NotImplemented if places.locate(array) is None else (cupy_arrays.for_user, (array,))
         if kind in (Kind.STORAGE, Kind.TYPED_STORAGE):
             return _reduce_storage(obj, kind)
         if kind is Kind.ARROW_BUFFER:

@@ -7,15 +7,20 @@ from typing import Any
 
 from shmarray._arrays import places
 from shmarray._arrays.layout import Array
-from shmarray._client import attachment
+from shmarray._client import attachment, gpus
 from shmarray._client.mapping import Mapping
 from shmarray._errors import FormatError
 from shmarray._objects import packing
-from shmarray._store.descriptor import ArrayEntry, Descriptor
+from shmarray._store.descriptor import CUDA, ArrayEntry, Descriptor
 
 
-def describe(type_name: str, entries: list[ArrayEntry], size: int, nbytes: int) -> Descriptor:
-    return Descriptor(type_name, size, nbytes, entries, time.time(), os.getpid())
+def describe(
+    type_name: str, entries: list[ArrayEntry], size: int, nbytes: int, device: int | None = None
+) -> Descriptor:
+    descriptor = Descriptor(type_name, size, nbytes, entries, time.time(), os.getpid())
+    if device is not None:
+        descriptor.gpu, descriptor.needs = gpus.describe(device), (CUDA,)
+    return descriptor
 
 
 def leaves_of(value: Mapping, parts: Sequence[Mapping]) -> list[Array]:

@@ -19,6 +19,13 @@ class ArrayEntry(msgspec.Struct, omit_defaults=True, gc=False):
     segment: int | None = None
 
 
+class Gpu(msgspec.Struct, omit_defaults=True, gc=False):
+    uuid: str
+    # What its creator called it, under that CUDA_VISIBLE_DEVICES.
+    ordinal: int
+    visible: str | None = None
+
+
 class Descriptor(msgspec.Struct, omit_defaults=True, gc=False):
     type: str
     # The length of the segment's own data.
@@ -39,6 +46,10 @@ class Descriptor(msgspec.Struct, omit_defaults=True, gc=False):
     growing: tuple[str, ...] = ()
     # It may come to hold segments that `refers` does not list.
     adopts: bool = False
+    # Where its own data is, if not here.
+    gpu: Gpu | None = None
+    # Where those of `refers` are that are on a GPU.
+    gpus: tuple[Gpu, ...] = ()
     # Features that a reader must know to read the value rightly. Other new fields may be ignored.
     needs: tuple[str, ...] = ()
 
@@ -47,7 +58,8 @@ class _Refers(msgspec.Struct):
     refers: tuple[str, ...] = ()
 
 
-_KNOWN_FEATURES: frozenset[str] = frozenset()
+CUDA = "cuda"
+_KNOWN_FEATURES = frozenset({CUDA})
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Descriptor).decode

@@ -46,6 +46,24 @@ class Grow(Message):
     room: int | None = None
 
 
+class Allocate(Message):
+    """Give GPU memory to a segment that the client has made in the vault. Answered by `Held`."""
+
+    id: SegmentId
+    uuid: str
+    size: Annotated[int, msgspec.Meta(gt=0)]
+    # How to start a worker that has the client's libraries.
+    command: Annotated[list[str], msgspec.Meta(min_length=1)]
+    environment: dict[str, str] = {}
+    classic: bool = False
+
+
+class Free(Message):
+    """From the daemon to a GPU worker, which also takes `Allocate`. Answered by `Done`."""
+
+    id: SegmentId
+
+
 class Open(Message):
     """Become a holder of a live segment. Answered by `Held`."""
 
@@ -111,7 +129,7 @@ class Stop(Message):
     """Answered by `Done`; the connection closes when the daemon has left."""
 
 
-Request = Create | Grow | Open | Find | Lock | Inspect | Publish | Unlink | SetKeep | Status | Stop
+Request = Create | Grow | Allocate | Open | Find | Lock | Inspect | Publish | Unlink | SetKeep | Status | Stop
 
 
 class Held(Message):
@@ -120,6 +138,9 @@ class Held(Message):
     id: SegmentId
     # Of a new segment: how many bytes at the start are committed already, with stale contents.
     warm: int = 0
+    # Of GPU memory: its rounded size, and its handle unless a second descriptor stands for it.
+    device_size: int = 0
+    classic_handle: bytes | None = None
 
 
 class Granted(Message):
@@ -161,12 +182,14 @@ _ERRORS: dict[str, type[Exception]] = {
     "exists": _errors.ExistsError,
     "full": _errors.StoreFullError,
     "format": _errors.FormatError,
+    "cuda": _errors.CudaError,
     "refused": _errors.DaemonError,
 }
 
 encode = msgspec.json.Encoder().encode
 _decode_request = msgspec.json.Decoder(Request).decode
 _decode_reply = msgspec.json.Decoder(Reply).decode
+decode_order = msgspec.json.Decoder(Allocate | Free).decode
 
 
 def decode_request(packet: bytes) -> Request:

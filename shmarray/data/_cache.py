@@ -66,6 +66,12 @@ class _Cached:
     def __reduce__(self) -> Any:
         return _restore, (self._dataset, ref(self._stored), self._name, self._options)
 
+    def __getattr__(self, name: str) -> Any:
+        # Not `__getitems__`, through which a loader would go around the cache.
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
     def __len__(self) -> int:
         return len(self._index)
 
@@ -79,19 +85,19 @@ class _Cached:
         index %= length
         if not self._index[index, _STOP]:
             if self._is_full:
-                return self._dataset[index]
+                return packing.private_copy(self._dataset[index])
             try:
                 # Whoever else wants this sample waits for it, rather than compute it again.
                 lock = self._heap.locked(1 + index)
             except NotFoundError:  # The cache has left the store, and can grow no more.
                 self._is_full = True
-                return self._dataset[index]
+                return self[index]
             with lock:
                 if not self._index[index, _STOP]:
                     sample = self._dataset[index]
                     if not self._add(index, sample):
                         self._is_full = True
-                        return sample
+                        return packing.private_copy(sample)
         return records.read(self._heap.bytes[self._index[index, _START] : self._index[index, _STOP]].copy())
 
     def _add(self, index: int, sample: object) -> bool:

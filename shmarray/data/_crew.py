@@ -77,13 +77,13 @@ class _Member:
             return outcome, pickle.loads(answer) if answer else None
         except NotFoundError:
             # Its slot went with it.
-            self.process.join(GRACE_SECONDS)
+            _await_exit(self.process, GRACE_SECONDS)
             if self.process.exitcode is None:
                 raise
         self.report_death()
 
     def report_death(self) -> NoReturn:
-        self.process.join(5 * GRACE_SECONDS)
+        _await_exit(self.process, 5 * GRACE_SECONDS)
         status = self.process.exitcode
         if status is None or status >= 0:
             raise WorkerError(f"{self} exited with status {status}") from None
@@ -173,6 +173,13 @@ class Crew:
                     by_fd[fd].read()
 
 
+def _await_exit(process: Any, seconds: float) -> None:
+    # In steps: `join` waits on a pipe, which the worker's own children may keep open.
+    deadline = time.monotonic() + seconds
+    while process.exitcode is None and time.monotonic() < deadline:
+        process.join(0.02)
+
+
 def _dismiss(members: list[_Member], owner: int) -> None:
     if os.getpid() != owner:
         return
@@ -181,7 +188,7 @@ def _dismiss(members: list[_Member], owner: int) -> None:
     deadline = time.monotonic() + 2 * GRACE_SECONDS
     while members:
         process = members.pop().process
-        process.join(max(deadline - time.monotonic(), 0))
+        _await_exit(process, deadline - time.monotonic())
         process.kill()
         process.join()
         process.close()

@@ -22,6 +22,7 @@ class Fetcher:
     batched: bool
     batch_size: int | None
     drop_last: bool
+    pinned: bool
 
     def start_epoch(self) -> Callable[[Any], Any]:
         """A function from a sampler's indices to their batch."""

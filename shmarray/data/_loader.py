@@ -9,8 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._objects import arguments
-from shmarray.data import _collate
+from shmarray._arrays import pinning
+from shmarray._arrays.memories import OnGpu
+from shmarray._client import store as stores
+from shmarray._client.creation import Naming
+from shmarray._objects import arguments, packing, sharing
+from shmarray.data import _collate, _slots
 from shmarray.data._crew import Crew
 from shmarray.data._fetching import Exhausted, Fetcher, is_iterable_style
 
@@ -68,14 +72,13 @@ class DataLoader:
         for problem, present in conflicts.items():
             if present:
                 raise ValueError(problem)
-        if pin_memory or pin_memory_device:
-            warnings.warn("this loader does not pin memory; its batches are pageable", stacklevel=2)
         self.dataset = dataset
         self.batch_size = batch_size if batch_sampler is None else None
         self.sampler = sampler
         self.batch_sampler = batch_sampler
         self.num_workers = num_workers
         self.drop_last = drop_last
+        self.pin_memory = pin_memory
         self._batched = batch_size is not None
         self.collate_fn = collate_fn or (_collate.collate if self._batched else _collate.detach)
         self._shuffle = bool(shuffle)
@@ -104,7 +107,10 @@ class DataLoader:
         entropy = np.random.randint(2**63) if self._generator is None else self._generator.integers(2**63)
         random = np.random.default_rng(entropy)
         tasks = self._tasks(random)
-        fetcher = Fetcher(self.dataset, self.collate_fn, self._batched, self.batch_size, self.drop_last)
+        if why_not := self.pin_memory and _slots.why_not_pinned():
+            warnings.warn(f"pin_memory is ignored: {why_not}", stacklevel=2)
+        pinned = bool(self.pin_memory) and not why_not
+        fetcher = Fetcher(self.dataset, self.collate_fn, self._batched, self.batch_size, self.drop_last, pinned)
         if not self.num_workers:
             return _fetch_here(fetcher, tasks)
         return self._fetch_in_workers(fetcher, tasks, random.integers(2**32, size=self.num_workers).tolist())
@@ -148,9 +154,19 @@ def _batches(indices: Iterator[Any], size: int, drop_last: bool) -> Iterator[lis
 
 
 def _fetch_here(fetcher: Fetcher, tasks: Iterator[Any]) -> Iterator[Any]:
-    fetch = fetcher.start_epoch()
+    fetch, is_fresh = fetcher.start_epoch(), fetcher.collate_fn in (_collate.collate, _collate.detach)
+    deliver = _pinned_copy if fetcher.pinned else (lambda batch: batch) if is_fresh else _collate.detach
     try:
         for indices in tasks:
-            yield fetch(indices)
+            yield deliver(fetch(indices))
     except Exhausted:
         return
+
+
+def _pinned_copy(batch: Any) -> Any:
+    packed = packing.pack(batch, elements_only=True)
+    if not packed.leaves or OnGpu in map(type, packed.leaves):
+        return batch
+    value, copies = sharing.put(stores.current(), packed.leaves, Naming(), copy=True)
+    pinning.pin_whole(value)
+    return packing.unpack(packed.type, copies, packed.pickle)

@@ -1,14 +1,16 @@
 """The core of both loaders: stacking samples into slots, and sending a batch from a worker to its consumer."""
 
 import math
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import dtypes
+from shmarray._arrays import dtypes, layout
 from shmarray._arrays.layout import Array
+from shmarray._arrays.memories import OnGpu
 from shmarray._client import store as stores
 from shmarray._objects import packing
 from shmarray._objects.table import Table
@@ -64,10 +66,13 @@ def stack(samples: Sequence[Any]) -> Array | None:
 class Shipment:
     """Made in a worker, and unpickled as the batch. No array of the data set is ever referred to."""
 
-    def __init__(self, batch: object) -> None:
+    def __init__(self, batch: object, pinned: bool, *, pins_small_ones: bool = True) -> None:
         assert _pool is not None
         packed = packing.pack(batch, elements_only=True)
-        arrays = _into_slots(_pool, packed.leaves)
+        if OnGpu in map(type, packed.leaves):
+            self._reduced: Any = operator.getitem, ([batch], 0)
+            return
+        arrays = _into_slots(_pool, packed.leaves, 1 if pinned and pins_small_ones else _slots.SMALLEST)
         slots: dict[_slots.Slot, int] = {}
         leaves: list[_Leaf] = []
         for array, slot in arrays:
@@ -75,19 +80,20 @@ class Shipment:
             offset = 0 if slot is None else _slots.offset_in(slot, array)
             leaves.append((where, offset, dtypes.encode(array.dtype), array.shape, array.strides))
         ids, dropped = [slot.mapping.id for slot in slots], _pool.send(list(slots))
-        self._arguments = _pool.store.path, os.getpid(), ids, dropped, packed.type, leaves, packed.pickle
+        arguments = _pool.store.path, os.getpid(), ids, dropped, pinned, packed.type, leaves, packed.pickle
+        self._reduced = _receive, arguments
 
     def __reduce__(self) -> Any:
-        return _receive, self._arguments
+        return self._reduced
 
 
-def _into_slots(pool: _slots.Pool, arrays: list[Array]) -> list[tuple[Array, _slots.Slot | None]]:
+def _into_slots(pool: _slots.Pool, arrays: list[Array], smallest: int) -> list[tuple[Array, _slots.Slot | None]]:
     """Small arrays are left for the pipe. Large ones that are not in a slot yet are copied into one together."""
     placed: list[tuple[Array, _slots.Slot | None]] = []
     table, homeless = Table(), []
     for array in arrays:
-        if array.nbytes < _slots.SMALLEST:
-            placed.append((array.copy("K"), None))
+        if array.nbytes < smallest:
+            placed.append((layout.packed_copy(array), None))
             continue
         if (slot := pool.unsent(array)) is None:
             homeless.append(len(placed))
@@ -108,11 +114,12 @@ def _receive(
     worker: int,
     ids: list[str],
     dropped: list[str],
+    pinned: bool,
     kind: str,
     leaves: list[_Leaf],
     pickled: bytes | None,
 ) -> Any:
-    leases = _slots.receive(stores.at(store_path), worker, ids, dropped) if ids or dropped else []
+    leases = _slots.receive(stores.at(store_path), worker, ids, dropped, pinned) if ids or dropped else []
     arrays = [
         np.ndarray(shape, dtypes.decode(dtype), leases[where] if isinstance(where, int) else where, offset, strides)
         for where, offset, dtype, shape, strides in leaves

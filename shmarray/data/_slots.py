@@ -10,6 +10,9 @@ Three flags at the start of a slot pass it between them:
 The worker writes again only to a slot that is RETURNED and not EXPORTED, and of which it has no view itself.
 Any other it merely lets go of, and the store frees it with its last view, as it does any array. A slot needs
 no ticket, since its worker holds it until it is received; so a message that is never read holds nothing.
+
+A pinned slot may still be the source of a copy when its lease dies, on a stream that nobody has told us of. So
+at its next batch the consumer takes back RECEIVED, and sets RETURNED only after all that its GPUs then had queued.
 """
 
 import functools
@@ -20,13 +23,14 @@ import weakref
 
 import numpy as np
 
-from shmarray._arrays import layout
+from shmarray._arrays import layout, pinning
 from shmarray._arrays.layout import Array
-from shmarray._client import attachment, creation
+from shmarray._client import attachment, creation, releaser
 from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
+from shmarray._errors import CudaError
 from shmarray._objects import packing, values
-from shmarray._os import memory
+from shmarray._os import cuda_driver, memory
 from shmarray._os.files import fork_guard
 
 # Anything smaller is quicker through the pipe, and keeping it, as one does labels, then holds no slot.
@@ -53,6 +57,9 @@ class Slot:
         self.capacity = mapping.descriptor.size - _HEADER
         self.flags = memoryview(mapping)[mapping.start : mapping.start + _HEADER]
         self.lease: weakref.ref[Lease] | None = None
+        # For the consumer: what sets RETURNED when it dies.
+        self.returner: weakref.ref[object] | None = None
+        self.delay: object = None
         # For the worker: whether the consumer has it, and the batch at which its state last changed.
         self.is_out = False
         self.since = 0
@@ -61,12 +68,19 @@ class Slot:
     def is_leased(self) -> bool:
         return self.lease is not None and self.lease() is not None
 
-    def new_lease(self, *, returns: bool = False) -> Lease:
+    def new_lease(self) -> Lease:
         lease = Lease(self.capacity, np.uint8, self.mapping, self.mapping.start + _HEADER)
         lease.slot = self
-        # The callback is all C, so it cannot swallow a Ctrl-C. Its argument, the reference, counts as True.
-        self.lease = weakref.ref(lease, functools.partial(_SET_FLAG, self.flags, _RETURNED) if returns else None)
+        self.lease = weakref.ref(lease)
         return lease
+
+    def return_after(self, thing: object) -> None:
+        # The callback is all C, so it cannot swallow a Ctrl-C. Its argument, the reference, counts as True.
+        self.returner = weakref.ref(thing, functools.partial(_SET_FLAG, self.flags, _RETURNED))
+
+
+class _Delay:
+    """Stands between a pinned slot's lease and its return."""
 
 
 class Pool:
@@ -108,7 +122,7 @@ class Pool:
         return (not slot.is_out or slot.flags[_RETURNED] > 0) and not slot.flags[_EXPORTED] and not slot.is_leased
 
     def _is_spent(self, slot: Slot) -> bool:
-        if slot.is_out and not slot.flags[_RECEIVED]:
+        if slot.is_out and not (slot.flags[_RECEIVED] or slot.flags[_RETURNED]):
             slot.since = self._batch
             return False
         patience = _LONGEST_IDLE if self._is_free(slot) else _LONGEST_LEASE
@@ -142,16 +156,23 @@ _leases: list[weakref.ref[Lease]] = []
 _prune_at = 16
 
 
-def receive(store: Store, worker: int, ids: list[str], dropped: list[str]) -> list[Lease]:
+def receive(store: Store, worker: int, ids: list[str], dropped: list[str], pinned: bool) -> list[Lease]:
     global _prune_at
     mapped, leases = _mapped_for(worker), []
     for segment in dropped:
         mapped.pop(segment, None)
+    if pinned:
+        with fork_guard:
+            _return_after_queued_work()
     for segment in ids:
         if segment not in mapped:
             mapped[segment] = _open(attachment.by_id(store, segment, "r+", through_hold=False))
+            if pinned:
+                pinning.pin_whole(mapped[segment].mapping)
         slot = mapped[segment]
-        leases.append(slot.new_lease(returns=True))
+        leases.append(slot.new_lease())
+        slot.delay = _Delay() if pinned else None
+        slot.return_after(slot.delay or leases[-1])
         slot.flags[_RECEIVED] = 1
     with fork_guard:
         if len(_leases) > _prune_at:
@@ -159,6 +180,27 @@ def receive(store: Store, worker: int, ids: list[str], dropped: list[str]) -> li
             _prune_at = 2 * len(_leases) + 16
         _leases.extend(map(weakref.ref, leases))
     return leases
+
+
+def why_not_pinned() -> str | None:
+    try:
+        cuda_driver.uuids()
+    except CudaError as error:
+        return str(error)
+    return None
+
+
+def _mapped_slots() -> list[Slot]:
+    return [slot for reference in list(_mapped_by_worker.values()) for slot in list((reference() or {}).values())]
+
+
+def _return_after_queued_work() -> None:
+    if ended := [slot for slot in _mapped_slots() if slot.delay is not None and not slot.is_leased]:
+        for device in cuda_driver.active_devices():
+            releaser.keep_until_done([slot.delay for slot in ended], device, None)
+        for slot in ended:
+            slot.flags[_RECEIVED] = 0
+            slot.delay = None
 
 
 def _mapped_for(worker: int) -> _Mapped:
@@ -182,6 +224,10 @@ def forget(process: object) -> None:
 
 
 def _export_leases() -> None:
+    # The child drops its copy of a delay at once.
+    for slot in _mapped_slots():
+        if slot.returner is not None and slot.returner() is not None:
+            slot.flags[_EXPORTED] = 1
     for reference in list(_leases):
         if (lease := reference()) is not None and isinstance(lease.slot, Slot):
             lease.slot.flags[_EXPORTED] = 1

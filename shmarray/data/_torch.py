@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate
+from torch.utils.data._utils import collate, pin_memory
 
 from shmarray._arrays import dtypes
 from shmarray._client import store as stores
 from shmarray._objects import tensors
-from shmarray.data import _shipping
+from shmarray.data import _shipping, _slots
 from shmarray.data._queues import DirectQueues
 
 T = TypeVar("T")
@@ -39,31 +39,63 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         twin = object.__new__(type(self))
         context = DirectQueues(self.multiprocessing_context or torch.multiprocessing)
         vars(twin).update(vars(self), _DataLoader__multiprocessing_context=context)
+        # Otherwise torch's own thread copies each batch into pinned memory, or says why it cannot.
+        if self.pin_memory and self.num_workers and not _slots.why_not_pinned():
+            function = vars(self.collate_fn)["__wrapped__"]
+            vars(twin).update(pin_memory=False, collate_fn=_Collate(function, pinned=True))
         return super(DataLoader, twin)._get_iterator()
 
 
 class _Collate:
-    def __init__(self, function: Callable[[Any], Any], store_path: str | None = None) -> None:
-        self.__wrapped__ = function
-        self._store_path = store_path
+    """To its user, it passes for the function that it wraps."""
+
+    __wrapped__: Callable[[Any], Any]
+    _settings: tuple[bool, str | None]
+
+    def __init__(self, function: Callable[[Any], Any], pinned: bool = False, store_path: str | None = None) -> None:
+        vars(self).update(__wrapped__=function, _settings=(pinned, store_path))
 
     def __reduce__(self) -> Any:
         # A forkserver's workers have the environment that it started with.
-        return _Collate, (self.__wrapped__, multiprocessing.context.get_spawning_popen() and stores.current().path)
+        store_path = multiprocessing.context.get_spawning_popen() and stores.current().path
+        return _Collate, (self.__wrapped__, self._settings[0], store_path)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") and name not in ("__name__", "__qualname__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
 
     def __call__(self, samples: Any) -> Any:
         # Only what goes straight to a worker's queue may be a shipment. Anybody else who calls wants the batch.
         fetcher = sys._getframe(1)
         if fetcher.f_back is None or fetcher.f_back.f_code.co_name != "_worker_loop":
             return self.__wrapped__(samples)
-        _shipping.become_worker(self._store_path or stores.current().path)
+        pinned, store_path = self._settings
+        _shipping.become_worker(store_path or stores.current().path)
         _stack_into_slots()
-        return _shipping.Shipment(self.__wrapped__(samples))
+        shipment = _shipping.Shipment(self.__wrapped__(samples), pinned, pins_small_ones=False)
+        return _PinTheRest(shipment) if pinned else shipment
+
+
+class _PinTheRest:
+    """torch leaves alone what is pinned already, copies the small tensors, and calls a batch's own `pin_memory`."""
+
+    def __init__(self, shipment: _shipping.Shipment) -> None:
+        self._shipment = shipment
+
+    def __reduce__(self) -> Any:
+        return _pin_the_rest, (self._shipment,)
+
+
+def _pin_the_rest(batch: Any) -> Any:
+    return pin_memory.pin_memory(batch) if torch.cuda.is_available() else batch  # type: ignore[no-untyped-call]
 
 
 def _stack_into_slots() -> None:

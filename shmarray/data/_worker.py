@@ -57,6 +57,8 @@ def run(
     global _info
     # Ctrl-C reaches the whole process group, and is the consumer's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Its closing is how the consumer learns of this worker's death.
+    channel.set_inheritable(False)
     with fork_guard:
         close_in_children(channel)
     threading.Thread(target=_leave_after_hangup, args=(channel.fileno(),), daemon=True).start()
@@ -71,11 +73,14 @@ def run(
                     if seed is not None:
                         _info, fetch = WorkerInfo(number, count, seed, fetcher.dataset), None
                         _seed(seed)
+                        if (torchs := sys.modules.get("torch.utils.data._utils.worker")) is not None:
+                            # Or a data set that is split by torch's `get_worker_info` would come whole from each.
+                            vars(torchs)["_worker_info"] = _info
                         if init is not None:
                             init(number)
                             init = None
                     fetch = fetch or fetcher.start_epoch()
-                    outcome, answer = Outcome.BATCH, pickle.dumps(_shipping.Shipment(fetch(indices)), 5)
+                    outcome, answer = Outcome.BATCH, pickle.dumps(_shipping.Shipment(fetch(indices), fetcher.pinned), 5)
                 except Exhausted:
                     outcome, answer = Outcome.EXHAUSTED, b""
                 except Exception as error:

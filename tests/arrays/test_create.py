@@ -1,3 +1,4 @@
+import ctypes.util
 import dataclasses
 import os
 import pickle
@@ -30,9 +31,13 @@ def test_every_dtype_reaches_another_process_unchanged(peer):
         twin = sa.share(source, name=str(index))
         assert type(twin) is np.ndarray
         assert (twin.dtype, twin.dtype.type, sa.info(twin).dtype) == (dtype, dtype.type, dtype)
-        peer(f"import pickle; a = sa.attach('{index}')")
-        seen = pickle.loads(peer("pickle.dumps(a.dtype)"))
-        assert (seen, seen.isalignedstruct) == (dtype, dtype.isalignedstruct)
+        peer(f"a = sa.attach('{index}')")
+        # Not by pickle: unpickling a big-endian bfloat16 makes every bfloat16 of this process big-endian.
+        assert peer("repr(a.dtype), a.dtype.str, a.dtype.isalignedstruct") == (
+            repr(dtype),
+            dtype.str,
+            dtype.isalignedstruct,
+        )
         assert peer("a.tobytes()") == source.tobytes()
 
 
@@ -142,7 +147,7 @@ def test_empty_shared_creates_once_and_checks_on_attach():
     assert np.shares_memory(array, sa.empty_shared("x", (2, 3, 4), "f4", "cpu", False))
     with pytest.raises(sa.ExistsError, match="'x'"):
         sa.empty_shared("x", 1, "u1")
-    with pytest.raises(sa.MismatchError, match=r"float32 \(2, 3, 4\), not float32 \(24,\)"):
+    with pytest.raises(sa.MismatchError, match=r"float32 \(2, 3, 4\) on cpu, not float32 \(24,\)"):
         sa.empty_shared("x", 24, "f4", create=False)
     with pytest.raises(sa.MismatchError, match="not int32"):
         sa.empty_shared("x", (2, 3, 4), "i4", create=False)
@@ -185,3 +190,14 @@ def test_bad_arguments_name_their_cause_and_make_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call()
     assert entries("segments") == []
+
+
+def test_without_a_driver_a_gpu_is_refused_with_the_fix():
+    if ctypes.util.find_library("cuda"):
+        pytest.skip("this machine has a driver")
+    assert sa.cuda.is_available() is False
+    for attempt in (lambda: sa.zeros(1, device="cuda"), lambda: sa.pin(np.ones(1))):
+        with pytest.raises(sa.CudaError, match="no NVIDIA driver|need cuda-bindings"):
+            attempt()
+    with pytest.warns(UserWarning, match="pin_memory is ignored"):
+        assert len(list(sa.data.DataLoader([1, 2], pin_memory=True))) == 2

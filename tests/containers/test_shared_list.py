@@ -90,3 +90,15 @@ def test_building_does_not_hold_it_twice_and_reading_dirties_no_page():
     """).split()
     assert float(peak) < 1.35
     assert int(dirtied) < 2 << 20
+
+
+def test_a_write_to_a_tensor_does_not_reach_the_next_read():
+    torch = pytest.importorskip("torch")
+    items = sa.SharedList([torch.ones(3), {"x": torch.ones(3)}])
+    held = items[0], items[1]
+    assert [(items[0].mul_(2)[0], items[1]["x"].mul_(2)[0]) for _ in held] == [(2, 2), (2, 2)]
+
+
+def test_the_pickle_of_a_slice_has_only_its_items():
+    pickled = pickle.dumps(sa.SharedList(map(str, range(100_000)))[5:7])
+    assert (len(pickled) < 1000, pickle.loads(pickled)) == (True, ["5", "6"])

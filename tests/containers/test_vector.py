@@ -135,3 +135,17 @@ def test_concurrent_appends_are_all_kept_whole(new_peer):
         )
     assert [peer.result() for peer in peers] == [1000] * 3
     assert np.array_equal(np.sort(vector.array(), axis=0), np.arange(3000).repeat(64).reshape(-1, 64))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "error"),
+    [
+        ([("a", "i1"), ("b", "S2")], (1.7, b"he"), TypeError),
+        ([("a", "i1"), ("b", "S2")], (1, b"hello"), TypeError),
+        ([("a", "i1"), ("b", "S2")], (300, b"he"), OverflowError),
+        ("datetime64[ns]", np.datetime64("2500-01-01"), OverflowError),
+    ],
+)
+def test_fields_and_times_are_never_changed_silently(dtype, value, error):
+    with pytest.raises(error):
+        sa.Vector(dtype).append(value)

@@ -30,7 +30,7 @@ class Rows:
 class Nested(Rows):
     def __getitem__(self, index):
         row = super().__getitem__(index)
-        return {"x": row, "pair": Pair(index, [0.5, row[:3]]), "name": f"n{index}", "ragged": row[: index * 1200]}
+        return {"x": row, "pair": Pair(index, (0.5, row[:3])), "name": f"n{index}", "ragged": row[: index * 1200]}
 
 
 class Draws(Rows):
@@ -77,3 +77,15 @@ class Counted(Rows):
     def __getitem__(self, index):
         self.calls[index] += 1
         return {"x": super().__getitem__(index), "label": index}
+
+
+class Orphaning(Rows):
+    """Its worker dies, and leaves a child that waits on a named pipe."""
+
+    def __init__(self, fifo):
+        super().__init__()
+        self.fifo = fifo
+
+    def __getitem__(self, index):
+        os.system(f"cat '{self.fifo}' &")
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -58,3 +58,11 @@ def test_a_version_starts_afresh_and_a_mismatch_is_refused():
 
 def test_a_pickle_of_it_outlives_the_cache():
     assert pickle.loads(pickle.dumps(sa.data.cached(Rows(), "c")))[3][0] == 3
+
+
+def test_a_full_cache_still_gives_private_copies():
+    rows = np.zeros((4, 3))
+    cache = sa.data.cached(rows, "rows", max_bytes=0)
+    for index in range(2):
+        cache[index][:] = 1
+    assert (rows.any(), cache.shape) == (False, (4, 3))

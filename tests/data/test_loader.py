@@ -1,11 +1,13 @@
 import multiprocessing
+import os
+import types
 
 import numpy as np
 import pytest
 
 import shmarray as sa
 from shmarray.data import DataLoader
-from tests.data.datasets import WIDTH, Draws, Faulty, Nested, Pair, Rows, Stream
+from tests.data.datasets import WIDTH, Draws, Faulty, Nested, Orphaning, Pair, Rows, Stream
 from tests.support import ROOT, START_METHODS, has_exited, python, wait_until
 
 
@@ -158,3 +160,26 @@ def test_it_needs_no_torch():
         print(sum(batch.sum() for batch in sa.data.DataLoader(np.ones((9, 9000)), 2, num_workers=2)))
     """
     assert python(code, check=False) == "81000.0"
+
+
+def test_lists_are_never_taken_for_fields_and_integers_stay_exact():
+    tokens = [[1, 2], [3, 4, 5], [6, 7], [8, 9], [10, 11, 12]]
+    assert list(DataLoader(tokens, 2)) == [tokens[:2], tokens[2:4], tokens[4:]]
+    assert next(iter(DataLoader([2**63 + 1, 5], 2))).tolist() == [2**63 + 1, 5]
+    with pytest.raises(ValueError, match="differ in length"):
+        list(DataLoader([(1,), (1, 2)], 2))
+
+
+@pytest.mark.parametrize("options", [{}, {"collate_fn": list}])
+def test_without_workers_a_batch_does_not_alias_the_data_set(options):
+    samples = [types.SimpleNamespace(x=np.zeros(3))]
+    for batch in DataLoader(samples, **options):
+        batch[0].x += 1
+    assert not samples[0].x.any()
+
+
+def test_a_killed_worker_is_reported_while_its_own_child_lives(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    with pytest.raises(RuntimeError, match="SIGKILL"):
+        list(DataLoader(Orphaning(fifo), num_workers=1, multiprocessing_context="spawn"))
+    fifo.write_text("")

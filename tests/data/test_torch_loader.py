@@ -178,3 +178,30 @@ def test_messages_too_large_to_send_at_once_keep_their_order():
 def test_tasks_beyond_a_sockets_buffer_keep_their_order():
     loader = sa.torch.DataLoader(range(3000), num_workers=1, prefetch_factor=3000)
     assert [batch.item() for batch in loader] == list(range(3000))
+
+
+class Constant:
+    value = 2
+
+    def __call__(self, samples):
+        return self.value
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_change_to_the_collator_reaches_it(workers):
+    loader = sa.torch.DataLoader([0], collate_fn=Constant(), num_workers=workers)
+    loader.collate_fn.value = 4
+    assert (list(loader), isinstance(loader.collate_fn, Constant)) == ([4], True)
+
+
+def test_containers_and_broadcast_tensors_arrive_as_their_values():
+    vector = sa.Vector(int)
+    vector.append(7)
+    ((copy, wide),) = sa.torch.DataLoader([(vector, torch.arange(4).expand(3, 4))], None, num_workers=1)
+    assert (list(copy), wide.is_contiguous(), wide[2].tolist()) == ([7], True, [0, 1, 2, 3])
+
+
+def test_the_numpy_loader_serves_data_sets_that_were_written_for_torch():
+    assert len(list(sa.data.DataLoader(Stream(), num_workers=2))) == 3 + 7
+    (batch,) = sa.data.DataLoader(torch.ones(2, 3, dtype=torch.bfloat16), 2)
+    assert (str(batch.dtype), batch.shape) == ("bfloat16", (2, 3))

@@ -1,0 +1,109 @@
+"""Page-locking host memory.
+
+The driver refuses ranges that overlap. So what is registered is a whole mapping, or all of a private array's
+owner, and it stays so while any range in it is pinned.
+"""
+
+import functools
+import os
+import weakref
+
+import numpy as np
+
+from shmarray._arrays import layout, places
+from shmarray._arrays.layout import Array
+from shmarray._client import releaser
+from shmarray._client.mapping import Mapping
+from shmarray._os import cuda_driver, memory
+from shmarray._os.files import fork_guard
+
+_Range = tuple[int, int]
+
+
+class _Registration:
+    def __init__(self, device: int, address: int) -> None:
+        self.device, self.address = device, address
+        self.ranges: set[_Range] = set()
+        # A private array's, whose callback unregisters it before NumPy frees it.
+        self.owner: weakref.ref[Array] | None = None
+
+
+# By the id of the mapping or the owner.
+_registered: dict[int, _Registration] = {}
+os.register_at_fork(after_in_child=_registered.clear)
+
+
+def _range_of(array: Array) -> _Range:
+    low, high = layout.extent(array.shape, array.strides, array.itemsize)
+    return layout.address_of(array) + low, layout.address_of(array) + high
+
+
+def _whole_of(array: Array) -> Mapping | Array:
+    if (place := places.locate(array)) is not None:
+        return place.memory
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def pin(array: Array) -> None:
+    if array.nbytes:
+        with fork_guard:
+            _register(_whole_of(array)).ranges.add(_range_of(array))
+
+
+def pin_whole(mapping: Mapping) -> None:
+    """For as long as it is mapped."""
+    with fork_guard:
+        _register(mapping).ranges.add((0, 0))
+
+
+def _register(whole: Mapping | Array) -> _Registration:
+    if (found := _registered.get(id(whole))) is not None:
+        return found
+    if isinstance(whole, Mapping):
+        if whole.descriptor.grows:
+            raise ValueError("a growing container cannot be pinned; pin a shared copy of its array")
+        start, stop = whole.address, whole.address + memory.round_up(whole.descriptor.size, memory.PAGE)
+        # To pin a private mapping for writing would copy every page of it.
+        read_only = whole.mode == "r"
+    else:
+        (start, stop), read_only = _range_of(whole), isinstance(whole, np.memmap) and whole.mode == "r"
+    registration = _Registration(cuda_driver.device_in_use(), start)
+    cuda_driver.pin(registration.device, start, stop - start, read_only=read_only)
+    _registered[id(whole)] = registration
+    if isinstance(whole, Mapping):
+        whole.undo_before_unmapping(functools.partial(_unregister, id(whole)))
+    else:
+        registration.owner = weakref.ref(whole, functools.partial(_wait_and_unregister, id(whole)))
+    return registration
+
+
+def _unregister(key: int) -> None:
+    if (registration := _registered.pop(key, None)) is not None:
+        registration.owner = None
+        cuda_driver.unpin(registration.device, registration.address)
+
+
+def _wait_and_unregister(key: int, _: object = None) -> None:
+    if key in _registered:
+        try:
+            releaser.wait_for_all_work()
+        finally:
+            _unregister(key)
+
+
+def unpin(array: Array) -> None:
+    whole, (start, stop) = _whole_of(array), _range_of(array)
+    with fork_guard:
+        if (registration := _registered.get(id(whole))) is None:
+            return
+        registration.ranges = {each for each in registration.ranges if not start <= each[0] < each[1] <= stop}
+        if not registration.ranges:
+            _wait_and_unregister(id(whole))
+            if isinstance(whole, Mapping):
+                whole.undo_before_unmapping(None)
+
+
+def is_pinned(array: Array) -> bool:
+    return array.nbytes > 0 and id(_whole_of(array)) in _registered

@@ -1,0 +1,302 @@
+"""The CUDA driver, through cuda-bindings. Nothing is imported or initialised until the first call.
+
+A device is an ordinal of this process. Work runs in its primary context, the one that CuPy and torch use.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shmarray._errors import CudaError
+
+INSTALL = "install shmarray's `cuda12` or `cuda13` extra, whichever `nvidia-smi` shows: `pip install '.[cuda13]'`"
+# The least that every driver's CU_DEVICE_ATTRIBUTE_MAX_PITCH allows.
+LARGEST_PITCH = (1 << 31) - 1
+DEFAULT_STREAM = 0
+
+_FORKED = "CUDA cannot be used in a fork of a process that had used it; use the 'spawn' start method"
+_CAUSES = {
+    "NOT_INITIALIZED": _FORKED,
+    "NO_DEVICE": "no GPU is visible; see `nvidia-smi` and CUDA_VISIBLE_DEVICES",
+    "OUT_OF_MEMORY": "out of memory; drop or unlink something, or empty CuPy's and torch's caches",
+    "HOST_MEMORY_ALREADY_REGISTERED": "something else has pinned some of that memory; pin a shared copy instead",
+    "STUB_LIBRARY": "libcuda.so.1 is the toolkit's stub; take its folder out of LD_LIBRARY_PATH",
+    "SYSTEM_DRIVER_MISMATCH": "the driver's library and its kernel module differ; restart the machine",
+}
+# The NULL, legacy and per-thread streams belong to whichever context is current.
+_LAST_SPECIAL_STREAM = 2
+_CLASSIC_GRANULARITY = 2 << 20
+_FIRST_WITH_CONTEXT_EVENTS = 12050
+
+_bindings: Any = None
+_user_pid: int | None = None
+
+
+class CapturingError(CudaError):
+    """A context cannot be waited for while one of its streams captures a graph."""
+
+
+def api() -> Any:
+    global _bindings, _user_pid
+    if _user_pid is None:
+        try:
+            from cuda.bindings import driver
+        except ImportError as error:
+            raise CudaError(f"GPU arrays need cuda-bindings ({error}); {INSTALL}") from None
+        try:
+            (status,) = driver.cuInit(0)
+        except (RuntimeError, OSError):
+            raise CudaError(
+                "there is no NVIDIA driver (libcuda.so.1); install one, or start the container with `--gpus all`"
+            ) from None
+        _check("cuInit", status)
+        _bindings, _user_pid = driver, os.getpid()
+    elif _user_pid != os.getpid():
+        raise CudaError(_FORKED)
+    return _bindings
+
+
+def is_started() -> bool:
+    return _user_pid == os.getpid()
+
+
+def was_inherited() -> bool:
+    return _user_pid not in (None, os.getpid())
+
+
+def call(function: str, *arguments: object) -> Any:
+    """The function's one result, or a list of several."""
+    status, *results = getattr(api(), function)(*arguments)
+    _check(function, status)
+    return results[0] if len(results) == 1 else results
+
+
+def _check(function: str, status: Any) -> None:
+    if status:
+        code = status.name.removeprefix("CUDA_ERROR_")
+        kind = CapturingError if code.startswith("STREAM_CAPTURE") else CudaError
+        raise kind(f"{_CAUSES.get(code, 'the CUDA driver refused')} ({function}: {status.name})")
+
+
+@functools.cache
+def _uuids() -> list[str]:
+    found = (call("cuDeviceGetUuid", call("cuDeviceGet", device)) for device in range(call("cuDeviceGetCount")))
+    return [f"GPU-{uuid.UUID(bytes=bytes(each.bytes))}" for each in found]
+
+
+def uuids() -> list[str]:
+    """Of the visible devices, by ordinal."""
+    api()
+    return _uuids()
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
+
+
+@contextlib.contextmanager
+def _in_context(context: Any) -> Iterator[None]:
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+def using(device: int) -> contextlib.AbstractContextManager[None]:
+    return _in_context(_context(device))
+
+
+def active_devices() -> list[int]:
+    """Those on which this process has a context, and so may have work."""
+    return [d for d in range(len(uuids())) if call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", d))[1]]
+
+
+def current_device() -> int:
+    """The one that CuPy or torch has chosen for this thread."""
+    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+
+
+def device_in_use() -> int:
+    """A device that needs no new context, which would cost it hundreds of MiB, if there is one."""
+    current, active = current_device(), active_devices()
+    return current if current in active or not active else active[0]
+
+
+def device_of_stream(stream: int) -> int | None:
+    if stream <= _LAST_SPECIAL_STREAM:
+        return None
+    with _in_context(call("cuStreamGetCtx", stream)):
+        return int(call("cuCtxGetDevice"))
+
+
+def ignore_other_threads_captures() -> None:
+    call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+
+def wait_for_device(device: int) -> None:
+    with using(device):
+        call("cuCtxSynchronize")
+
+
+def wait_for_all() -> None:
+    for device in active_devices():
+        wait_for_device(device)
+
+
+class Event(NamedTuple):
+    device: int
+    handle: Any
+
+    def is_done(self) -> bool:
+        """Also after an error, since a broken context runs nothing more."""
+        with using(self.device):
+            return bool(api().cuEventQuery(self.handle)[0] != api().CUresult.CUDA_ERROR_NOT_READY)
+
+    def wait(self) -> None:
+        with using(self.device):
+            call("cuEventSynchronize", self.handle)
+
+    def destroy(self) -> None:
+        with using(self.device):
+            call("cuEventDestroy", self.handle)
+
+
+def event_after(device: int, stream: int | None) -> Event:
+    """The end of what is queued on a stream, or for None on the whole device."""
+    flags = api().CUevent_flags
+    with using(device):
+        # Blocking, or a thread that waits for it would spin.
+        event = Event(device, call("cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            if stream is not None:
+                call("cuEventRecord", event.handle, stream)
+            elif call("cuDriverGetVersion") >= _FIRST_WITH_CONTEXT_EVENTS:
+                call("cuCtxRecordEvent", _context(device), event.handle)
+            else:
+                # An event that was never recorded counts as done.
+                call("cuCtxSynchronize")
+        except BaseException:
+            event.destroy()
+            raise
+    return event
+
+
+def copy_rows(dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int, stream: int) -> None:
+    """Within the current device, or between it and the host."""
+    if height == 1:
+        call("cuMemcpyAsync", dst, src, width, stream)
+        return
+    # The 2D call may refuse pitches that the driver did not choose.
+    rows = api().CUDA_MEMCPY3D()
+    rows.srcMemoryType = rows.dstMemoryType = api().CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    rows.dstDevice, rows.dstPitch, rows.dstHeight = dst, dst_pitch, height
+    rows.srcDevice, rows.srcPitch, rows.srcHeight = src, src_pitch, height
+    rows.WidthInBytes, rows.Height, rows.Depth = width, height, 1
+    call("cuMemcpy3DAsync", rows, stream)
+
+
+def copy_between(dst: int, dst_device: int, src: int, src_device: int, size: int, stream: int) -> None:
+    call("cuMemcpyPeerAsync", dst, _context(dst_device), src, _context(src_device), size, stream)
+
+
+def pin(device: int, address: int, size: int, *, read_only: bool) -> None:
+    flags = api().CU_MEMHOSTREGISTER_PORTABLE | api().CU_MEMHOSTREGISTER_READ_ONLY * read_only
+    with using(device):
+        call("cuMemHostRegister", address, size, flags)
+
+
+def unpin(device: int, address: int) -> None:
+    with using(device):
+        call("cuMemHostUnregister", address)
+
+
+def supports_descriptors(device: int) -> bool:
+    needed = ("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED")
+    attributes = (getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in needed)
+    return all(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device)) for attribute in attributes)
+
+
+def _by_descriptor() -> Any:
+    return api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def _locate(location: Any, device: int) -> None:
+    location.type, location.id = api().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, device
+
+
+def export_descriptor(device: int, size: int) -> tuple[int, int]:
+    """New memory that only the returned descriptor keeps, and its rounded size. It needs no context."""
+    properties = api().CUmemAllocationProp()
+    properties.type = api().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = _by_descriptor()
+    _locate(properties.location, device)
+    recommended = api().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+    size += -size % call("cuMemGetAllocationGranularity", properties, recommended)
+    handle = call("cuMemCreate", size, properties, 0)
+    try:
+        return int(call("cuMemExportToShareableHandle", handle, _by_descriptor(), 0)), size
+    finally:
+        call("cuMemRelease", handle)
+
+
+def map_descriptor(device: int, fd: int, size: int, *, writable: bool) -> int:
+    access, flags = api().CUmemAccessDesc(), api().CUmemAccess_flags
+    access.flags = flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if writable else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
+    _locate(access.location, device)
+    with using(device), contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+        handle = call("cuMemImportFromShareableHandle", fd, _by_descriptor())
+        always.callback(call, "cuMemRelease", handle)
+        # The size is a multiple of the granularity, so its lowest bit is an alignment that will do.
+        address = int(call("cuMemAddressReserve", size, min(size & -size, 1 << 29), 0, 0))
+        on_failure.callback(call, "cuMemAddressFree", address, size)
+        call("cuMemMap", address, size, 0, handle, 0)
+        on_failure.callback(call, "cuMemUnmap", address, size)
+        call("cuMemSetAccess", address, size, [access], 1)
+        on_failure.pop_all()
+    return address
+
+
+def unmap_descriptor(device: int, address: int, size: int) -> None:
+    with using(device):
+        call("cuMemUnmap", address, size)
+        call("cuMemAddressFree", address, size)
+
+
+def export_classic(device: int, size: int) -> tuple[int, bytes, int]:
+    """New memory's address, handle and rounded size. A smaller allocation would share its block with others."""
+    size += -size % _CLASSIC_GRANULARITY
+    with using(device):
+        address = int(call("cuMemAlloc", size))
+        try:
+            handle = call("cuIpcGetMemHandle", address)
+            return address, bytes(_bytes_of(handle)), size
+        except BaseException:
+            call("cuMemFree", address)
+            raise
+
+
+def free_classic(device: int, address: int) -> None:
+    with using(device):
+        call("cuMemFree", address)
+
+
+def open_classic(device: int, handle: bytes) -> int:
+    opaque = api().CUipcMemHandle()
+    _bytes_of(opaque)[:] = handle
+    with using(device):
+        return int(call("cuIpcOpenMemHandle", opaque, api().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
+
+
+def close_classic(device: int, address: int) -> None:
+    with using(device):
+        call("cuIpcCloseMemHandle", address)
+
+
+def _bytes_of(handle: Any) -> memoryview:
+    return memoryview((ctypes.c_ubyte * 64).from_address(handle.getPtr())).cast("B")

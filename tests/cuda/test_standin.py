@@ -1,0 +1,47 @@
+"""The stand-in catches what it is there to catch."""
+
+import signal
+
+import pytest
+
+import shmarray as sa
+from tests.cuda.gpu import new_peer, setting
+
+pytestmark = pytest.mark.standin
+
+PENDING = "a = sa.zeros(9, 'u1', device='cuda'); queue_fill(a, 1, new_stream())"
+NO_WAIT = "cuda_driver.wait_for_device = lambda device: None"
+PINNED = "a, b = sa.pin(np.ones(9)), sa.empty(9, device='cuda'); queue_copy(b.data.ptr, a.ctypes.data, 9, 0)"
+EXPORTED = "address, handle, _ = cuda_driver.export_classic(0, 1); new_peer()(f'cuda_driver.open_classic(0, {handle})')"
+
+
+def test_a_missing_wait_reads_stale_data():
+    peer = new_peer()
+    peer(f"{PENDING}; wait = cuda_driver.wait_for_device; {NO_WAIT}")
+    assert peer("host(a).tolist()") == [0] * 9
+    peer("cuda_driver.wait_for_device = wait")
+    assert peer("host(a).tolist()") == [1] * 9
+
+
+@pytest.mark.parametrize(
+    ("code", "violation"),
+    [
+        (f"{PENDING}; {NO_WAIT}; del a; sa.names()", "unmap with work pending"),
+        (f"{PINNED}; {NO_WAIT}; sa.unpin(a)", "unregister with work pending"),
+        (f"{EXPORTED}; cuda_driver.free_classic(0, address)", "free before close"),
+        ("d = cuda_driver.api(); os.fork() and (os.wait(), os.abort()); d.cuDeviceGetCount()", "use after fork"),
+    ],
+)
+def test_what_is_undefined_aborts(code, violation):
+    peer = new_peer()
+    peer.begin(code)
+    assert peer.process.wait() == -signal.SIGABRT
+    assert setting("violations").read_text().startswith(violation)
+    setting("violations").unlink()
+    assert sa.names() == []
+
+
+def test_it_counts_what_is_not_released():
+    peer = new_peer()
+    peer("a = sa.empty(1, device='cuda'); event = cuda_driver.event_after(0, 0)")
+    assert peer("standin().standin_live(), used_bytes()") == (2, 2 << 20)

@@ -1,0 +1,162 @@
+"""Copies, streams and pinning."""
+
+import itertools
+import os
+import random
+import types
+import weakref
+
+import numpy as np
+import pytest
+
+import shmarray as sa
+from tests.cuda.gpu import finish, host, new_stream, queue_copy, queue_fill, setting, stalled, standin
+from tests.data.datasets import WIDTH, Rows
+from tests.support import wait_until
+
+SHAPE = (70, 3, 140)
+
+
+def some_view(choose):
+    """A function that gives a view of shape (35, 3, 70), on the host or a GPU alike."""
+    first = choose([slice(35), slice(None, None, 2), slice(None, 34, -1)])
+    last = choose([slice(70), slice(70, None), slice(1, None, 2), slice(None, None, -2)])
+    if choose([True, False, False]):
+        return lambda array: array.reshape(SHAPE[::-1]).T[first, :, last]
+    return lambda array: array[first, :, last]
+
+
+def copies_match_numpys(dst_device, src_device, stream_device):
+    choose, values = random.Random(0).choice, np.arange(np.prod(SHAPE), dtype="i4").reshape(SHAPE)
+    stream = None if stream_device is None else new_stream(stream_device)
+    src, dst = sa.share(values, device=src_device), sa.zeros(SHAPE, "i4", device=dst_device)
+    expected = np.zeros_like(values)
+    for to, source in [(lambda a: a, lambda a: a), *((some_view(choose), some_view(choose)) for _ in range(25))]:
+        sa.copy_into(to(dst), source(src), stream=stream)
+        to(expected)[...] = source(values)
+        if stream is not None:
+            finish(stream, stream_device)
+        assert np.array_equal(host(dst), expected)
+
+
+@pytest.mark.parametrize("stream_device", [None, 0])
+@pytest.mark.parametrize(("dst_device", "src_device"), list(itertools.product(["cpu", "cuda"], repeat=2)))
+def test_strided_copies_match_numpys_in_every_direction(dst_device, src_device, stream_device):
+    copies_match_numpys(dst_device, src_device, stream_device)
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("stream_device", [None, 0, 1])
+def test_strided_copies_match_numpys_between_two_gpus(stream_device):
+    copies_match_numpys("cuda:1", "cuda:0", stream_device)
+    with pytest.raises(ValueError, match="stream is on cuda:1"):
+        sa.copy_into(sa.empty(1, device="cuda:0"), np.ones(1), stream=new_stream(1))
+
+
+@pytest.mark.parametrize("stream", [None, 0])
+def test_overlap_broadcasting_byte_order_and_nothing(stream):
+    array, swapped = sa.share(np.arange(200, dtype="i4"), name="x", device="cuda"), np.empty(200, ">i4")
+    sa.copy_into(array[1:], array[:-1], stream=stream)
+    sa.copy_into(array[1:], sa.attach("x", mode="r")[:-1], stream=stream)
+    sa.copy_into(swapped, array[::-1], stream=stream)
+    assert swapped.tolist() == [*range(197, 0, -1), 0, 0, 0]
+    sa.copy_into(array, np.broadcast_to(np.array(7, ">i4"), 200), stream=stream)
+    sa.copy_into(array[:0], np.empty(0, "i4"), stream=stream)
+    assert set(host(array)) == {7}
+
+
+def test_a_copy_on_a_stream_returns_at_once_and_keeps_both_ends():
+    stream, out = new_stream(), sa.pin(sa.zeros(9))
+    src, middle = sa.pin(sa.full(9, 4.0, name="src")), sa.empty(9, name="middle", device="cuda")
+    with stalled(stream):
+        sa.copy_into(middle, src, stream=types.SimpleNamespace(ptr=stream))
+        sa.copy_into(out, middle, stream=types.SimpleNamespace(cuda_stream=stream))
+        del src, middle
+        assert (sa.names(), out.any()) == (["middle", "src"], False)
+    assert (sa.names(), set(out)) == ([], {4})
+    with pytest.raises(TypeError, match="stream must be"):
+        sa.copy_into(out, out, stream="default")
+
+
+def test_a_copy_without_a_stream_comes_after_queued_work():
+    array = sa.zeros(5, "u1", device="cuda")
+    queue_fill(array, 8, new_stream())
+    assert set(host(array)) == {8}
+
+
+def test_record_stream_keeps_even_a_private_array():
+    stream, array = new_stream(), np.ones(3)
+    alive = weakref.ref(array)
+    with stalled(stream):
+        sa.record_stream(array, stream)
+        del array
+        assert sa.names() == []
+        assert alive() is not None
+    wait_until(lambda: alive() is None)
+
+
+@pytest.mark.parametrize("make", ["sa", "np"])
+def test_overlapping_views_are_pinned_until_the_last_is_unpinned(make):
+    array = {"sa": sa, "np": np}[make].zeros(100_000)
+    one, other = array[:60_000], array[40_000:]
+    assert not sa.is_pinned(one)
+    assert sa.pin(sa.pin(one)) is one
+    sa.pin(other)
+    sa.unpin(one), sa.unpin(one)
+    assert sa.is_pinned(other)
+    sa.unpin(array)
+    assert not sa.is_pinned(other)
+    assert (sa.is_pinned(sa.pin(array[:0])), sa.is_pinned(sa.pin(array))) == (False, True)
+
+
+@pytest.mark.parametrize("make", ["sa", "np"])
+@pytest.mark.parametrize("unpin", [True, False])
+def test_pinned_memory_is_let_go_only_after_the_copies_from_it(make, unpin):
+    src, dst = sa.pin({"sa": sa, "np": np}[make].full(50_000, 3.0)), sa.empty(50_000, device="cuda")
+    queue_copy(dst.data.ptr, src.ctypes.data, src.nbytes, new_stream())
+    if unpin:
+        sa.unpin(src)
+    del src
+    assert (sa.stats().segments, set(host(dst))) == (1, {3})
+
+
+def test_what_cannot_be_pinned_says_why():
+    held = sa.zeros(9, name="x")
+    assert sa.is_pinned(sa.pin(sa.attach("x", mode="r")))
+    assert not sa.is_pinned(held)
+    with pytest.raises(ValueError, match="only host memory"):
+        sa.pin(sa.empty(1, device="cuda"))
+    vector = sa.Vector(int)
+    vector.append(1)
+    with pytest.raises(ValueError, match="growing"):
+        sa.pin(vector.array())
+
+
+def address(batch):
+    return batch.ctypes.data if isinstance(batch, np.ndarray) else batch.data_ptr()
+
+
+@pytest.mark.parametrize(("front", "workers"), [("data", 0), ("data", 2), ("torch", 2)])
+def test_no_slot_is_reused_under_a_copy_that_nobody_announced(front, workers):
+    loader = getattr(sa, front).DataLoader(Rows(80), 2, num_workers=workers, pin_memory=True)
+    stream, out, batches = new_stream(), sa.empty((40, 2, WIDTH), "f4", device="cuda"), iter(loader)
+    with stalled(stream) as gate:
+        for number in range(40):
+            # Pinning, and ending the epoch, may wait for the device; a real one could not stay stalled.
+            gate[0] = not workers or "STANDIN_DIR" not in os.environ
+            batch = next(batches)
+            assert sa.is_pinned(batch)
+            queue_copy(out[number].data.ptr, address(batch), 8 * WIDTH, stream)
+    assert host(out)[:, :, -1].ravel().tolist() == list(range(80))
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("old_driver", [False, True])
+def test_slots_are_pinned_once(old_driver):
+    if old_driver:
+        setting("old-driver").touch()
+    stream, out = new_stream(), sa.empty((200, WIDTH), "f4", device="cuda")
+    for number, batch in enumerate(sa.data.DataLoader(Rows(200), num_workers=1, pin_memory=True)):
+        queue_copy(out[number].data.ptr, address(batch), 4 * WIDTH, stream)
+    assert host(out)[:, 0].tolist() == list(range(200))
+    assert standin().standin_pins_made() < 50
