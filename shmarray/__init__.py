@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from shmarray._errors import PrivateCopyWarning as PrivateCopyWarning
     from shmarray._errors import StoreFullError as StoreFullError
     from shmarray._errors import WaitTimeoutError as WaitTimeoutError
+    from shmarray._formats.loading import load as load
+    from shmarray._formats.saving import save as save
     from shmarray._objects.constructors import empty as empty
     from shmarray._objects.constructors import empty_like as empty_like
     from shmarray._objects.constructors import empty_shared as empty_shared
@@ -52,6 +54,8 @@ if TYPE_CHECKING:
     from shmarray._objects.moving import pin as pin
     from shmarray._objects.moving import record_stream as record_stream
     from shmarray._objects.moving import unpin as unpin
+    from shmarray._objects.neighbours import attach_posix as attach_posix
+    from shmarray._objects.neighbours import posix_name as posix_name
     from shmarray._objects.references import Ref as Ref
     from shmarray._objects.references import ref as ref
     from shmarray._objects.sharing import share as share
@@ -62,11 +66,14 @@ else:
         "_containers.vector": "Vector",
         "_errors": "CudaError DaemonError Error ExistsError FormatError MismatchError NotFoundError "
         "PrivateCopyWarning StoreFullError WaitTimeoutError",
+        "_formats.loading": "load",
+        "_formats.saving": "save",
         "_objects.constructors": "empty empty_like empty_shared full zeros",
         "_objects.inspection": "Info Stats exists info is_shared names set_keep stats unlink use_count",
         "_objects.finding": "attach get_or_create",
         "_objects.locking": "lock",
         "_objects.moving": "copy_into is_pinned pin record_stream unpin",
+        "_objects.neighbours": "attach_posix posix_name",
         "_objects.references": "Ref ref",
         "_objects.sharing": "share",
     }

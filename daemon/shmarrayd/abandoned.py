@@ -7,7 +7,7 @@ import os
 import time
 
 from shmarray._errors import Error
-from shmarray._store import settings
+from shmarray._store import posix, settings
 from shmarrayd import catalog
 from shmarrayd.claim import Claim, claim_existing
 from shmarrayd.lapses import TICKET_GRACE, Lapses
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def tidy_beside(loop: Loop, own_path: str) -> None:
+    posix.remove_strays()
     base, own = os.path.split(own_path)
     try:
         others = [entry for entry in os.listdir(base) if entry.startswith(settings.store_prefix()) and entry != own]

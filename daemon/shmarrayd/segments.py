@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shmarray._os.files import File
-from shmarray._store import holds, refcount, trailer
+from shmarray._store import holds, posix, refcount, trailer
 from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
 from shmarray._store.refcount import Verdict
 from shmarrayd import vault
@@ -138,6 +138,9 @@ class Segments:
         # The footer is written last, so with it the data is known to be committed, unless it has holes by design.
         is_dense = footer is not None and not footer.grows and self.charges[segment] >= size
         committed = trailer.data_size(size, footer) if footer and is_dense else 0
+        if posix.was_named(os.fstat(file.fileno())):
+            posix.remove(segment)
+            committed = 0
         self._uncount(segment)
         self._pool.retire(segment, file, committed, overflow)
         if footer and footer.adopts:

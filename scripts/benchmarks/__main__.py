@@ -3,7 +3,7 @@ import importlib
 
 from benchmarks import harness
 
-SUITES = ("core", "objects", "loaders")
+SUITES = ("core", "objects", "loaders", "files")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark")

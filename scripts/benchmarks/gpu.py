@@ -33,7 +33,9 @@ def attach():
         def contender(tensor):
             return lambda: other.submit(time_receipt, bytes(ForkingPickler.dumps(tensor))).result()
 
-        report("attach 256 MiB of a GPU", race({label: contender(tensor) for label, tensor in tensors.items()}))
+        medians = race({label: contender(tensor) for label, tensor in tensors.items()})
+    report("attach 256 MiB of a GPU", medians)
+    print(f"  no slower than torch's: {medians['shmarray'] <= medians['torch.multiprocessing']}")
 
 
 class Images:
@@ -65,7 +67,9 @@ def loading(count=200, size=64):
         "shmarray.torch": contender(sa.torch.DataLoader(Images(count * size), **options)),
         "torch": contender(torch.utils.data.DataLoader(Images(count * size), **options)),
     }
-    report(f"a batch of {size} float32 images to the GPU, with {workers} workers", race(contenders, 5))
+    report(f"a batch of {size} float32 images to the GPU, with {workers} workers", medians := race(contenders, 5))
+    rate = medians["a copy from pinned memory"] / medians["shmarray.torch"]
+    print(f"  at least 90% of a pinned copy's rate: {rate >= 0.9}")
 
 
 def run():

@@ -6,6 +6,7 @@ owner, and it stays so while any range in it is pinned.
 
 import functools
 import os
+import warnings
 import weakref
 
 import numpy as np
@@ -14,10 +15,13 @@ from shmarray._arrays import layout, places
 from shmarray._arrays.layout import Array
 from shmarray._client import releaser
 from shmarray._client.mapping import Mapping
+from shmarray._errors import CudaError
 from shmarray._os import cuda_driver, memory
 from shmarray._os.files import fork_guard
 
 _Range = tuple[int, int]
+# Inside no array, so that `unpin` leaves it.
+_WHOLE = (0, 0)
 
 
 class _Registration:
@@ -49,13 +53,20 @@ def _whole_of(array: Array) -> Mapping | Array:
 def pin(array: Array) -> None:
     if array.nbytes:
         with fork_guard:
-            _register(_whole_of(array)).ranges.add(_range_of(array))
+            ranges = _register(whole := _whole_of(array)).ranges
+            ranges.add(_range_of(array))
+            # Only a loader that pinned a slot itself waits for the copies from it before reusing it.
+            if isinstance(whole, Mapping) and _WHOLE not in ranges:
+                whole.note_export()
 
 
 def pin_whole(mapping: Mapping) -> None:
-    """For as long as it is mapped."""
-    with fork_guard:
-        _register(mapping).ranges.add((0, 0))
+    """For as long as it is mapped. If the driver refuses, it stays pageable, which is slower and safe."""
+    try:
+        with fork_guard:
+            _register(mapping).ranges.add(_WHOLE)
+    except CudaError as error:
+        warnings.warn(f"a batch could not be pinned: {error}", stacklevel=1)
 
 
 def _register(whole: Mapping | Array) -> _Registration:

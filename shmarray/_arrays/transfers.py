@@ -38,24 +38,23 @@ class _Plan(NamedTuple):
         return math.prod(axis.length for axis in self.rest)
 
 
-def stream_handle(stream: Any) -> int:
-    """Of CuPy's stream, torch's, or an integer."""
+def resolve_stream(stream: Any, *arrays: Array) -> tuple[int, int]:
+    """The handle and the device of CuPy's stream, torch's, or an integer."""
     if hasattr(stream, "__cuda_stream__"):
         handle = stream.__cuda_stream__()[1]
     else:
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if type(handle) is not int or handle < 0:
         raise TypeError(f"stream must be CuPy's, torch's, or a handle as an integer, not {stream!r}")
-    return handle
-
-
-def device_for(stream: int, *arrays: Array) -> int:
-    """The GPU that `stream` runs on."""
+    # Every device's default stream has the same handle. CuPy's has the device -1, for the current one.
+    stated = getattr(stream, "device_index", getattr(stream, "device_id", None))
     devices = [device for device in map(device_of, arrays) if device is not None]
-    device = cuda_driver.device_of_stream(stream)
-    if device is None:
-        return devices[0] if devices else cuda_driver.device_in_use()
-    return device
+    if len(set(devices)) > 1 and cuda_driver.current_device() in devices:
+        devices = [cuda_driver.current_device()]
+    for device in (cuda_driver.device_of_stream(handle), stated, *devices):
+        if device is not None and device >= 0:
+            return handle, device
+    return handle, cuda_driver.device_in_use()
 
 
 def copy(dst: Array, src: Array) -> None:
@@ -69,9 +68,9 @@ def copy(dst: Array, src: Array) -> None:
         _complete(dst, src, DEFAULT_STREAM, devices[0])
 
 
-def copy_on(stream: int, dst: Array, src: Array) -> None:
+def copy_on(stream: int, device: int, dst: Array, src: Array) -> None:
     """In the stream's order. Both stay alive until it is done."""
-    device, devices = device_for(stream, dst, src), {device_of(dst), device_of(src)} - {None}
+    devices = {device_of(dst), device_of(src)} - {None}
     if devices and device not in devices:
         raise ValueError(f"the stream is on cuda:{device}, and neither array is")
     if not devices or (device_of(dst) is None and dst.dtype != src.dtype):

@@ -1,5 +1,6 @@
 """The `shmarray` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import signal
 import sys
 
 import click
@@ -9,13 +10,20 @@ from shmarray._cli.text import printable
 from shmarray._errors import Error
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="shmarray", message="shmarray %(version)s")
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Look at and manage a store of shared-memory arrays.
 
     SHMARRAY_STORE selects the store, SHMARRAY_DIR where stores live, and SHMARRAY_CAPACITY its size.
+
+    \b
+    For completion in bash (or zsh_source, or fish_source):
+      eval "$(_SHMARRAY_COMPLETE=bash_source shmarray)"
     """
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
 
 
 for _command in (look.ls, look.info, look.stats, data.put, data.get, data.rm, doctor.doctor, daemon.daemon):
@@ -24,6 +32,12 @@ for _command in (look.ls, look.info, look.stats, data.put, data.get, data.rm, do
 
 def main() -> None:
     try:
-        cli(prog_name="shmarray")
-    except (Error, OSError, ValueError, TypeError) as error:
+        sys.exit(cli(prog_name="shmarray", standalone_mode=False))
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "shmarray"
+        click.echo(f"shmarray: {printable(error.format_message())} See `{path} --help`.", err=True)
+        sys.exit(error.exit_code)
+    except (Error, OSError, ValueError, TypeError, ImportError) as error:
         sys.exit(f"shmarray: {printable(str(error))}")

@@ -12,7 +12,7 @@ from shmarray._store import sizes
 _NOT_RUNNING = 3
 
 
-@click.group()
+@click.group(no_args_is_help=False)
 def daemon() -> None:
     """Manage the store's daemon. Calls start it when they need it."""
 
@@ -58,7 +58,7 @@ def run() -> None:
 
 @daemon.command()
 def stop() -> None:
-    """Stop it. Views stay valid; only overflow arrays lose their names."""
+    """Stop it. Views stay valid; overflow and GPU arrays lose their names."""
     from shmarray._client import connection, store
     from shmarray._store import protocol
 

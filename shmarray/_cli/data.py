@@ -1,40 +1,50 @@
 """The commands that move data: put, get and rm."""
 
+import math
 import sys
 
 import click
 
-from shmarray._cli.text import printable
-from shmarray._errors import FormatError, NotFoundError
+from shmarray._cli import text
+from shmarray._cli.completion import stored_names
+from shmarray._errors import NotFoundError
 
 
-@click.command()
+@click.command(short_help="Store a file under a name.")
 @click.argument("name")
 @click.argument("file", type=click.Path(readable=False))
 def put(name: str, file: str) -> None:
-    """Store FILE under NAME, and keep it until `rm`."""
-    from shmarray._formats import npy
-    from shmarray._objects.sharing import share
+    """Store FILE under NAME, and keep it until `rm`.
 
-    share(npy.read(file), name=name, keep=True)
+    It may be npy, npz, safetensors, DGL, an Arrow tensor or GraphLearn's, whatever its extension.
+    """
+    from shmarray._client.creation import Naming
+    from shmarray._formats.loading import load_as
+
+    with text.progress_bar() as progress:
+        load_as(file, Naming(name, math.inf), progress=progress)
 
 
-@click.command()
-@click.argument("name")
+@click.command(short_help="Write a stored value to a file.")
+@click.argument("name", shell_complete=stored_names)
 @click.argument("file", type=click.Path(readable=False))
 def get(name: str, file: str) -> None:
-    """Write the value under NAME to FILE."""
-    from shmarray._formats import npy
+    """Write the value under NAME to FILE, atomically.
+
+    The extension chooses the format: .npy, .npz, .safetensors, .dgl, .arrow, or .pb for GraphLearn.
+    """
+    from shmarray._formats.saving import save_as
     from shmarray._objects.finding import attach
     from shmarray._objects.inspection import info
 
-    if (kind := info(name).type) != "numpy.ndarray":
-        raise FormatError(f"{name!r} is a {kind}, and a .npy file holds one NumPy array")
-    npy.write(file, attach(name, mode="r"))
+    total = info(name).nbytes
+    with text.progress_bar() as progress:
+        progress(0, total)
+        save_as(file, attach(name, mode="r"), None, lambda done: progress(min(done, total), total))
 
 
 @click.command()
-@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.argument("names", metavar="NAME...", nargs=-1, required=True, shell_complete=stored_names)
 def rm(names: tuple[str, ...]) -> None:
     """Remove names. Processes that hold a value keep it."""
     from shmarray._client import catalog, store
@@ -44,6 +54,6 @@ def rm(names: tuple[str, ...]) -> None:
         try:
             catalog.unlink(store.current(), name)
         except (NotFoundError, ValueError) as error:
-            click.echo(f"shmarray: {printable(str(error))}", err=True)
+            click.echo(f"shmarray: {text.printable(str(error))}", err=True)
             failed = True
     sys.exit(failed)

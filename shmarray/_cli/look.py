@@ -1,6 +1,8 @@
 """The commands that only look: ls, info and stats."""
 
+import collections
 import dataclasses
+import json
 import time
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from shmarray._cli import text
+from shmarray._cli.completion import stored_names
 from shmarray._store import sizes
 
 if TYPE_CHECKING:
@@ -44,34 +47,59 @@ def _command_of(pid: int) -> str:
         return ""
 
 
+def _row(value: "Info") -> tuple[str, ...]:
+    return (
+        value.name or "",
+        value.type.rpartition(".")[2],
+        _shape(value),
+        "-" if value.dtype is None else "record" if value.dtype.names else str(value.dtype),
+        value.device,
+        sizes.show(value.nbytes),
+        _keep(value),
+        text.duration(int(time.time() - value.created.timestamp())),
+        str(len(value.holders)),
+    )
+
+
+def _unnamed() -> list[str]:
+    from shmarray._client import store, unnamed
+
+    shares, lines = unnamed.survey(store.current()), []
+    for label, in_transit, verb in (("unnamed", False, "held"), ("in transit", True, "sent")):
+        if group := [share for share in shares if share.in_transit == in_transit]:
+            by_pid: collections.Counter[int] = collections.Counter()
+            for share in group:
+                by_pid.update(dict.fromkeys(share.pids, share.nbytes))
+            pids = ", ".join(str(pid) for pid, _ in by_pid.most_common(4)) + ", ..." * (len(by_pid) > 4)
+            total = (
+                f"{sizes.show(sum(share.nbytes for share in group))} in {len(group)} segment{'s' * (len(group) > 1)}"
+            )
+            lines.append(f"{label}: {total}" + f", {verb} by pid {pids}" * bool(pids))
+    return lines
+
+
 @click.command()
-@click.argument("pattern", default="*")
+@click.argument("pattern", default="*", shell_complete=stored_names)
 @_json_option
-def ls(pattern: str, as_json: bool) -> None:
-    """List the live names that match PATTERN, a glob."""
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+def ls(pattern: str, as_json: bool, watch: bool) -> None:
+    """List the live names that match PATTERN, a glob.
+
+    Beneath them is the memory that has no name.
+    """
     from shmarray._objects.inspection import infos
 
-    values = infos(pattern)
-    if as_json:
-        text.print_json([_document(value) for value in values])
-        return
-    rows = [
-        (
-            value.name or "",
-            _shape(value),
-            value.type.rpartition(".")[2] if value.dtype is None else str(value.dtype),
-            sizes.show(value.nbytes),
-            _keep(value),
-            text.duration(int(time.time() - value.created.timestamp())),
-            str(len(value.holders)),
-        )
-        for value in values
-    ]
-    text.print_table(("NAME", "SHAPE", "DTYPE", "SIZE", "KEEP", "AGE", "HOLDERS"), rows)
+    def render() -> object:
+        if as_json:
+            return json.dumps(list(map(_document, infos(pattern))), indent=None if watch else 2)
+        header = "NAME", "TYPE", "SHAPE", "DTYPE", "DEVICE", "SIZE", "KEEP", "AGE", "HOLDERS"
+        return text.table(header, list(map(_row, infos(pattern))), _unnamed())
+
+    text.show(render, watch=watch)
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=stored_names)
 @_json_option
 def info(name: str, as_json: bool) -> None:
     """Describe the value under NAME, and who holds it."""

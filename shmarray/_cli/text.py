@@ -1,12 +1,19 @@
 """Writing to a terminal or a pipe. Users' text is always shown as text."""
 
+import contextlib
+import functools
 import json
+import shutil
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import click
 
 Rows = Sequence[Sequence[str]]
+
+_REFRESH_SECONDS = 1.0
 
 
 def printable(text: str) -> str:
@@ -25,25 +32,58 @@ def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
 
 
-def print_table(header: Sequence[str], rows: Rows) -> None:
-    """Fitted to the width of a terminal; in a pipe, one plain line for each row."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    if not sys.stdout.isatty():
-        lines = [header, *cells]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for line in lines:
-            click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
-        return
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+def table(header: Sequence[str], rows: Rows, notes: Sequence[str]) -> Any:
+    """For a pipe, text with one line for each row. On a terminal, a first cell that does not fit gets its own line."""
+    from rich.cells import cell_len
+    from rich.text import Span, Text
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for title in header:
-        table.add_column(title, overflow="fold")
-    for row in cells:
-        table.add_row(*map(Text, row))
-    Console().print(table)
+    cells = [header, *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    gap, columns, lines = "  ", shutil.get_terminal_size().columns, []
+    if sys.stdout.isatty() and sum(widths) + len(gap) * (len(widths) - 1) > columns:
+        gap = " "
+        widths[0] = max(len(header[0]), min(widths[0], columns - sum(widths[1:]) - len(widths) + 1))
+    for first, *rest in cells:
+        if cell_len(first) > widths[0]:
+            lines.append(first)
+            first = ""
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip((first, *rest), widths, strict=True))
+        lines.append(gap.join(padded).rstrip())
+    plain = "\n".join([*lines, *([""] if notes else []), *notes])
+    return Text(plain, spans=[Span(0, len(lines[0]), "bold")], overflow="fold") if sys.stdout.isatty() else plain
+
+
+def show(render: Callable[[], Any], *, watch: bool) -> None:
+    """Print what `render` makes, and with `watch` again and again until Ctrl-C."""
+    with contextlib.ExitStack() as stack:
+        shown = render()
+        display: Callable[[Any], None] = click.echo
+        if not isinstance(shown, str):
+            from rich.console import Console
+            from rich.live import Live
+
+            live = stack.enter_context(Live(screen=True, auto_refresh=False)) if watch else None
+            display = Console().print if live is None else functools.partial(live.update, refresh=True)
+        display(shown)
+        with contextlib.suppress(KeyboardInterrupt):
+            while watch:
+                time.sleep(_REFRESH_SECONDS)
+                display(render())
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of the bytes done and their total. It shows nothing unless stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TimeRemainingColumn()
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def print_fields(fields: Rows) -> None:

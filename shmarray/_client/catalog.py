@@ -70,7 +70,7 @@ def _needs_no_daemon(directory: Directory, segment: str) -> bool:
         return refcount.keep_of(directory, segment, footer) == trailer.FOREVER
 
 
-def _open_live(store: Store, directory: Directory, segment: str) -> File | None:
+def open_live(store: Store, directory: Directory, segment: str) -> File | None:
     """The file that has a live segment's trailer and locks."""
     file = _open(directory, segment)
     if file is None or refcount.looks_live(directory, segment, file.fileno()):
@@ -86,7 +86,7 @@ def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[s
     tried = None
     while (segment := resolve(store, directory, name)) not in (None, tried):
         directory = store.directory
-        if directory is not None and segment and (opened := _open_live(store, directory, segment)):
+        if directory is not None and segment and (opened := open_live(store, directory, segment)):
             return segment, opened
         # It died, but perhaps because another value took its name.
         tried = segment
@@ -136,7 +136,7 @@ def record_of_name(store: Store, name: str) -> Record:
 
 def record_of(mapping: Mapping) -> Record:
     directory = tidied(mapping.store)
-    if directory is not None and (opened := _open_live(mapping.store, directory, mapping.id)):
+    if directory is not None and (opened := open_live(mapping.store, directory, mapping.id)):
         return _record(mapping.store, directory, mapping.id, opened)
     return Record(mapping.store, mapping.id, None, 0.0, mapping.descriptor, procfs.identity_at(mapping.address))
 
@@ -149,7 +149,7 @@ def holders(records: list[Record]) -> list[tuple[int, ...]]:
 
 def grown_bytes(store: Store, segment: str) -> int:
     """The memory that a growing segment has by now."""
-    file = None if store.directory is None else _open_live(store, store.directory, segment)
+    file = None if store.directory is None else open_live(store, store.directory, segment)
     if file is None:
         return 0
     with file:
@@ -200,7 +200,7 @@ def is_in_store(mapping: Mapping) -> bool:
 def was_named(mapping: Mapping) -> bool:
     """Whether the segment has, or has had, a name."""
     directory = tidied(mapping.store)
-    if directory is None or (opened := _open_live(mapping.store, directory, mapping.id)) is None:
+    if directory is None or (opened := open_live(mapping.store, directory, mapping.id)) is None:
         return False
     with opened as file:
         footer = trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)

@@ -125,9 +125,10 @@ def settle() -> None:
 
 
 def _start_child() -> None:
-    _mappings.forget()
-    _events.forget()
+    # In this order, since each may drop a mapping into the queue of the last.
     _kept.clear()
+    _events.forget()
+    _mappings.forget()
 
 
 os.register_at_fork(after_in_child=_start_child)

@@ -1,46 +1,73 @@
 """NumPy's .npy files."""
 
-import os
-import shutil
-import stat
-import tempfile
+import io
+import struct
 import tokenize
+from collections.abc import Callable
+from typing import IO, Any
 
 import numpy as np
 
 from shmarray._arrays import dtypes
 from shmarray._arrays.layout import Array
 from shmarray._errors import FormatError
+from shmarray._formats import targets
+from shmarray._formats.sources import Contents, Source
+
+MAGIC = np.lib.format.MAGIC_PREFIX
+_LENGTHS = {1: struct.Struct("<H"), 2: struct.Struct("<I"), 3: struct.Struct("<I")}
+_LONGEST_HEADER = 1 << 20
 
 
-def read(path: str) -> Array:
-    """The file's array over the page cache, so that sharing it makes no copy in between."""
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        raise FormatError(f"{path!r} is not a regular file")
-    with open(path, "rb") as file:
-        start = file.read(len(np.lib.format.MAGIC_PREFIX))
-    if start != np.lib.format.MAGIC_PREFIX:
-        raise FormatError(f"{path!r} is not a .npy file: it begins with {start!r}")
+def read_header(take: Callable[[int], bytes]) -> tuple[tuple[int, ...], dtypes.DType, bool]:
+    """The shape, the dtype, and whether it is in Fortran order. `take` gives the next bytes."""
+    start = take(len(MAGIC) + 2)
+    if not start.startswith(MAGIC) or start[-2] not in _LENGTHS:
+        raise FormatError(f"it is no .npy file of versions 1 to 3: it begins with {start!r}")
+    version = start[-2]
+    (length,) = _LENGTHS[version].unpack(take(_LENGTHS[version].size))
+    if length > _LONGEST_HEADER:
+        raise FormatError(f"its header claims {length} bytes; the limit is {_LONGEST_HEADER}")
+    text = take(length)
     try:
-        return np.lib.format.open_memmap(path, "r")
-    except (ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
-        problem = "it is cut short" if "greater than file size" in str(error) else str(error)
-        raise FormatError(f"cannot read {path!r}: {problem}") from None
+        # NumPy's only public readers take Latin-1, and version 3 differs only in being UTF-8.
+        text = text.decode().encode("ascii", "backslashreplace") if version == 3 else text
+        header = io.BytesIO(_LENGTHS[2].pack(len(text)) + text)
+        shape, fortran, dtype = np.lib.format.read_array_header_2_0(header, max_header_size=len(text))
+    except (ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError, RecursionError, MemoryError) as error:
+        raise FormatError(f"its header is damaged: {str(error)[:200]}") from None
+    if dtype.hasobject:
+        raise FormatError("it holds pickled Python objects, and files are never unpickled")
+    if dtype.shape:
+        dtype, lanes = dtypes.resolve(dtype)
+        shape += lanes
+    return tuple(map(int, shape)), dtype, fortran
 
 
-def write(path: str, array: Array) -> None:
-    """Replace the file in one step, so that a failure leaves the old one whole."""
+def read(source: Source) -> Contents:
+    offset = 0
+
+    def take(size: int) -> bytes:
+        nonlocal offset
+        offset += size
+        return source.read(offset - size, size)
+
+    header = read_header(take)
+    array = source.array(offset, *header)
+    # As `np.load` does, so that a file object with several arrays gives them in turn.
+    source.end = offset + array.nbytes
+    return Contents(array)
+
+
+def require_storable(array: Array) -> None:
     if dtypes.has_extension(array.dtype):
-        raise FormatError(f"a .npy file cannot record the dtype {array.dtype}; convert it to float32 first")
-    path = os.path.realpath(path)
-    exists = os.path.exists(path)
-    if exists and not os.path.isfile(path):
-        raise FormatError(f"{path!r} is not a regular file")
-    os.stat(os.path.dirname(path))
-    with tempfile.TemporaryDirectory(prefix=".shmarray-", dir=os.path.dirname(path)) as folder:
-        draft = os.path.join(folder, "draft")
-        with open(draft, "wb") as file:
-            np.lib.format.write_array(file, array, allow_pickle=False)
-        if exists:
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
+        raise FormatError(f"NumPy's files cannot record the dtype {array.dtype}; use safetensors, or convert it")
+
+
+def write_array(file: IO[bytes] | targets.Target, array: Array) -> None:
+    np.lib.format.write_array(file, targets.on_host(array), allow_pickle=False)
+
+
+def write(target: targets.Target, obj: Any) -> None:
+    require_storable(array := targets.one_array(obj, "a .npy file"))
+    write_array(target, array)

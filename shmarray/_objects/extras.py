@@ -8,13 +8,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def require(module: str) -> ModuleType:
-    """Each extra is named after its top-level package."""
-    extra = module.partition(".")[0]
+def require(module: str, extra: str | None = None) -> ModuleType:
+    """Each extra is named after its distribution, which is by default the module's top-level package."""
+    extra = extra or module.partition(".")[0]
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name not in (extra, module):
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
         raise ModuleNotFoundError(
             f"this needs {extra}, shmarray's `{extra}` extra: `pip install '.[{extra}]'` in the checkout, "

@@ -104,6 +104,11 @@ def from_dlpack(producer: Any) -> Array:
         raise
 
 
+def is_torchs_own(tensor: object) -> bool:
+    """The classes that torch's multiprocessing reducer takes, which cannot export GPU memory that it did not make."""
+    return type(tensor) in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter)
+
+
 def readable(obj: Any) -> Any:
     """A host tensor as an array, since NumPy cannot convert those of bfloat16; anything else as it is."""
     if KINDS[type(obj)] is Kind.TENSOR and obj.is_cpu:
@@ -140,7 +145,7 @@ def take_apart(obj: Any, kind: Kind, can_refer: CanRefer) -> Any:
         # pandas would join the chunks into a new buffer first.
         state = {**vars(obj), **({"_cache": {}} if "_cache" in vars(obj) else {})}
         return object.__new__, (type(obj),), state
-    if kind is Kind.TENSOR and type(obj) is sys.modules["torch"].Tensor:
+    if kind is Kind.TENSOR and is_torchs_own(obj):
         from shmarray._objects import tensors
 
         return tensors.reduce(obj)

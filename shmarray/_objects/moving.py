@@ -37,7 +37,7 @@ def copy_into(dst: Any, src: Any, *, stream: object = None) -> None:
     if not dst.flags.writeable:
         raise ValueError("dst is read-only")
     if stream is not None:
-        transfers.copy_on(transfers.stream_handle(stream), dst, src)
+        transfers.copy_on(*transfers.resolve_stream(stream, dst, src), dst, src)
     elif device_of(dst) is device_of(src) is None and places.may_overlap(dst, src):
         np.copyto(dst, src if np.may_share_memory(dst, src) else src.copy())
     else:
@@ -45,9 +45,10 @@ def copy_into(dst: Any, src: Any, *, stream: object = None) -> None:
 
 
 def record_stream(a: Any, stream: object) -> None:
-    """Keep `a`'s memory until the work that is queued on `stream` has run, even if `a` is dropped."""
-    array, handle = array_from(a, "a"), transfers.stream_handle(stream)
-    releaser.keep_until_done((a, array), transfers.device_for(handle, array), handle)
+    """Keep `a`'s memory until the work that is by now queued on `stream` has run, even if `a` is dropped."""
+    array = array_from(a, "a")
+    handle, device = transfers.resolve_stream(stream, array)
+    releaser.keep_until_done((a, array), device, handle)
 
 
 def _on_host(a: object) -> Array:

@@ -118,6 +118,8 @@ class _Packer(pickle.Pickler):
         if kind is Kind.TENSOR and self._elements_only and (tensors := _tensors()).is_plain(obj):
             return "tensor", self._index(id(obj), obj, tensors.elements_of)
         if kind is Kind.BUFFER:
+            if self._moving_to == "cuda":
+                raise self._cannot_move(obj)
             return "buffer", self._index(id(obj), obj, lambda b: np.frombuffer(b.raw(), np.uint8)), obj.raw().readonly
         if kind in (Kind.STORAGE, Kind.TYPED_STORAGE):
             tensors = _tensors()
@@ -130,13 +132,16 @@ class _Packer(pickle.Pickler):
         if self._moving_to is not None:
             is_subclass = self._moving_to == "cuda" and kind in (Kind.ARRAY_SUBCLASS, Kind.MASKED)
             if is_subclass or type(obj).__module__.partition(".")[0] in _CANNOT_MOVE_TO[self._moving_to]:
-                raise CudaError(
-                    f"a {type(obj).__name__} cannot be moved to {self._moving_to!r}. "
-                    "Share the arrays that are to move first, and then the whole without `device`"
-                )
+                raise self._cannot_move(obj)
         if kind is Kind.CONTAINER and self._elements_only:
             return NotImplemented
         return kinds.take_apart(obj, kind, self._can_refer)
+
+    def _cannot_move(self, obj: object) -> CudaError:
+        return CudaError(
+            f"a {type(obj).__name__} cannot be moved to {self._moving_to!r}. "
+            "Share the arrays that are to move first, and then the whole without `device`"
+        )
 
     def _index(self, identity: object, obj: Any, to_array: Callable[[Any], Array]) -> int:
         if identity not in self._seen:

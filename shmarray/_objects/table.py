@@ -36,6 +36,11 @@ class Table:
                 self.strided[len(self.entries)] = array
         self.entries.append(entry)
 
+    def add_room(self, entry: ArrayEntry, size: int) -> None:
+        """For an array that the caller fills."""
+        entry.offset = self._reserve(size) if size else 0
+        self.entries.append(entry)
+
     def add_bytes(self, array: Array, size: int) -> int:
         offset = self._reserve(size)
         self.pieces.append(Piece(offset, layout.address_of(array), size, array))

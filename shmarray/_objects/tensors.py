@@ -147,6 +147,8 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
 
 def reduce(tensor: torch.Tensor) -> Any:
     """torch's own reduction, where that works without `torch.load`."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return tensor.__reduce_ex__(2)  # type: ignore[no-untyped-call]
     if tensor.layout != torch.strided:
         return reduce_sparse(tensor)
     rebuild, arguments = tensor.__reduce_ex__(2)  # type: ignore[no-untyped-call]

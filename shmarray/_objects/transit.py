@@ -85,7 +85,7 @@ def _has_shared_bytes(obj: Any, kind: Kind) -> bool:
     if kind is Kind.ARROW_COLUMN:
         buffers = (buffer for chunk in obj.__arrow_array__().chunks for buffer in chunk.buffers() if buffer)
         return any(places.locate(np.frombuffer(buffer, np.uint8)) for buffer in buffers)
-    if kind is Kind.TENSOR and type(obj) is sys.modules["torch"].Tensor and (obj.is_leaf or not obj.requires_grad):
+    if kind is Kind.TENSOR and kinds.is_torchs_own(obj) and (obj.is_leaf or not obj.requires_grad):
         from shmarray._objects import tensors
 
         return any(map(tensors.is_ours, tensors.storages_of(obj)))

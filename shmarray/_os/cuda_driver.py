@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ _CAUSES = {
 _LAST_SPECIAL_STREAM = 2
 _CLASSIC_GRANULARITY = 2 << 20
 _FIRST_WITH_CONTEXT_EVENTS = 12050
+# Before that cuda-bindings, a thread that waits for the GPU would stop all others.
+_FIRST_TO_RELEASE_THE_GIL = (12, 9, 1)
 
 _bindings: Any = None
 _user_pid: int | None = None
@@ -44,9 +47,11 @@ def api() -> Any:
     global _bindings, _user_pid
     if _user_pid is None:
         try:
-            from cuda.bindings import driver
+            from cuda.bindings import __version__, driver
         except ImportError as error:
             raise CudaError(f"GPU arrays need cuda-bindings ({error}); {INSTALL}") from None
+        if tuple(map(int, re.findall(r"\d+", __version__)[:3])) < _FIRST_TO_RELEASE_THE_GIL:
+            raise CudaError(f"GPU arrays need cuda-bindings 12.9.1 or later, not {__version__}; {INSTALL}")
         try:
             (status,) = driver.cuInit(0)
         except (RuntimeError, OSError):
@@ -206,6 +211,8 @@ def copy_between(dst: int, dst_device: int, src: int, src_device: int, size: int
 
 
 def pin(device: int, address: int, size: int, *, read_only: bool) -> None:
+    if read_only and not _has(device, "READ_ONLY_HOST_REGISTER_SUPPORTED"):
+        raise CudaError(f"cuda:{device} cannot pin read-only memory; open it with mode 'r+'")
     flags = api().CU_MEMHOSTREGISTER_PORTABLE | api().CU_MEMHOSTREGISTER_READ_ONLY * read_only
     with using(device):
         call("cuMemHostRegister", address, size, flags)
@@ -218,8 +225,12 @@ def unpin(device: int, address: int) -> None:
 
 def supports_descriptors(device: int) -> bool:
     needed = ("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED")
-    attributes = (getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in needed)
-    return all(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device)) for attribute in attributes)
+    return all(_has(device, attribute) for attribute in needed)
+
+
+def _has(device: int, attribute: str) -> bool:
+    number = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+    return bool(call("cuDeviceGetAttribute", number, call("cuDeviceGet", device)))
 
 
 def _by_descriptor() -> Any:

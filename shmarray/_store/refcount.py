@@ -5,7 +5,7 @@ Three things keep a segment:
 1. A *holder*: an open file with a shared lock on byte 0. A process opens the segment, locks it, maps
    it and closes the descriptor. The mapping keeps the open file, and so the lock: `fork` inherits it;
    `munmap`, `exec` and SIGKILL drop it; PID namespaces make no difference.
-2. A *hold*: a hard link under holds/, so the test is `st_nlink > 1`. Only a holder makes one.
+2. A *hold*: a hard link under holds/, so the test is `st_nlink > 1`, a POSIX name apart. Only a holder makes one.
 3. A *keep* in the footer, while the name in that footer points at the segment.
 
 A segment with none of them is *dead*, and these rules settle every race about that:
@@ -26,7 +26,7 @@ import os
 import time
 
 from shmarray._os import locks
-from shmarray._store import trailer
+from shmarray._store import posix, trailer
 from shmarray._store.directory import Directory
 
 
@@ -91,9 +91,19 @@ def stop_idle_clock(fd: int, file_size: int, footer: trailer.Footer) -> None:
 
 def survey(directory: Directory, segment: str, footer: trailer.Footer | None) -> Verdict:
     """What keeps a segment that has no holder. DEAD is final only after `shut_out_holders`."""
-    if os.stat(f"segments/{segment}", dir_fd=directory.fd).st_nlink > 1:
+    if _has_holds(directory, segment):
         return Verdict.LINKED
     return Verdict.KEPT if _is_kept(directory, segment, footer) else Verdict.DEAD
+
+
+def _has_holds(directory: Directory, segment: str) -> bool:
+    status = os.stat(f"segments/{segment}", dir_fd=directory.fd)
+    if posix.was_named(status):
+        # Through the POSIX name, so that one call counts it and the links, whenever somebody removes it.
+        if (linked := posix.link_status(segment, status)) is not None:
+            return linked.st_nlink > 2
+        status = os.stat(f"segments/{segment}", dir_fd=directory.fd)
+    return status.st_nlink > 1
 
 
 def hold_for_client(fd: int) -> None:

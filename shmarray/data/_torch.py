@@ -95,7 +95,11 @@ class _PinTheRest:
 
 
 def _pin_the_rest(batch: Any) -> Any:
-    return pin_memory.pin_memory(batch) if torch.cuda.is_available() else batch  # type: ignore[no-untyped-call]
+    if not torch.cuda.is_available():
+        return batch
+    # Until then, torch takes nothing for pinned.
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
 
 
 def _stack_into_slots() -> None:

@@ -2,16 +2,19 @@ import json
 import os
 import pickle
 import pty
+import re
+import signal
 import subprocess
 import sys
 from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.support import cli, run
+from tests.support import cli, run, wait_until
 
 
 def refused(*arguments):
@@ -118,3 +121,78 @@ def test_help_does_not_import_numpy():
     imports = run(sys.executable, "-X", "importtime", "-m", "shmarray", "--help", check=False).stderr
     assert "click" in imports
     assert "numpy" not in imports
+
+
+def test_put_and_get_convert_between_formats(tmp_path):
+    np.savez(tmp_path / "in.npz", a=np.arange(3), b=np.ones((2, 2)))
+    assert "/56 bytes" in on_terminal("put", "x", tmp_path / "in.npz")
+    assert "/56 bytes" in on_terminal("get", "x", tmp_path / "out.SafeTensors")
+    assert sa.load(tmp_path / "out.SafeTensors", format="safetensors")["a"].tolist() == [0, 1, 2]
+    assert "one dense array" in refused("get", "x", tmp_path / "out.npy")
+    cli("rm", "x")
+
+
+@pytest.mark.parametrize(("command", "function"), [("put", "read_into"), ("get", "write")])
+def test_ctrl_c_leaves_no_name_and_no_file(tmp_path, command, function):
+    np.save(path := tmp_path / "file.npy", np.arange(999))
+    held = sa.zeros(999, name="old")
+    code = f"""if True:
+        import os, signal, sys, shmarray._cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def interrupt(frame, event, _):
+            if event == 'call' and frame.f_code.co_name == {function!r} and 'shmarray' in frame.f_code.co_filename:
+                if any(type(v) in (bytes, memoryview) and len(v) == 7992 for v in frame.f_locals.values()):
+                    os.kill(os.getpid(), signal.SIGINT)
+        sys.setprofile(interrupt)
+        shmarray._cli.main()
+    """
+    done = run(sys.executable, "-c", code, command, "new" if command == "put" else "old", path, check=False)
+    assert (done.returncode, done.stderr.strip(), sa.names(), sa.stats().segments) == (130, "", ["old"], 1)
+    assert (list(tmp_path.iterdir()), np.load(path)[-1], held[-1]) == ([path], 998, 0)
+
+
+def test_ls_sums_what_has_no_name():
+    held = sa.share({"part": sa.zeros(1 << 22, "u1")}, name="whole"), sa.zeros(1 << 21, "u1")
+    message = ForkingPickler.dumps(sa.zeros(1 << 20, "u1"))
+    header, row, _, *notes = cli("ls").stdout.splitlines()
+    assert header.split() == ["NAME", "TYPE", "SHAPE", "DTYPE", "DEVICE", "SIZE", "KEEP", "AGE", "HOLDERS"]
+    assert row.split()[:7] == ["whole", "dict", "-", "-", "cpu", "4.0", "MiB"]
+    assert notes == [
+        f"unnamed: 2.0 MiB in 1 segment, held by pid {os.getpid()}",
+        f"in transit: 1.0 MiB in 1 segment, sent by pid {os.getpid()}",
+    ]
+    assert pickle.loads(message).size == held[1].size / 2
+
+
+def test_ls_fits_80_columns_and_cuts_no_name():
+    held = sa.zeros((1000, 3, 224, 2), "datetime64[ns]", name="Z" * 60)
+    lines = re.sub("\x1b\\[[0-9;]*m", "", on_terminal("ls")).splitlines()
+    assert (max(map(len, lines)) <= 80, "".join(lines).count("Z") - 1) == (True, len(sa.info(held).name))
+
+
+def test_watch_shows_a_new_name_and_ends_at_ctrl_c():
+    code = "import signal, shmarray._cli as c; signal.signal(2, signal.default_int_handler); c.main()"
+    with subprocess.Popen([sys.executable, "-c", code, "ls", "--watch", "--json"], stdout=subprocess.PIPE) as watch:
+        assert json.loads(watch.stdout.readline()) == []
+        held = sa.zeros(1, name="new")
+        assert next(filter(None, map(json.loads, watch.stdout)))[0]["id"] == sa.info(held).id
+        watch.send_signal(signal.SIGINT)
+    assert watch.returncode == 0
+
+
+def test_looking_starts_no_daemon_and_prolongs_no_life():
+    sa.zeros(1, name="kept", keep=True)
+    cli("daemon", "stop")
+    completing = {"_SHMARRAY_COMPLETE": "bash_complete", "COMP_WORDS": "shmarray rm k", "COMP_CWORD": "2"}
+    assert cli(env={**os.environ, **completing}).stdout == "plain,kept\n"
+    assert all("kept" in cli(*command).stdout for command in (["ls"], ["info", "kept"]))
+    assert sa.stats().daemon_pid is None
+    sa.set_keep("kept", timedelta(seconds=3))
+    wait_until(lambda: "kept" not in cli("ls").stdout)
+
+
+def test_a_wrong_command_is_one_line_and_the_version_is_shown():
+    for arguments in (["nonsense"], ["put", "x"], ["ls", "--wide"], ["daemon"]):
+        done = cli(*arguments, check=False)
+        assert (done.returncode, done.stderr.count("\n"), "--help" in done.stderr) == (2, 1, True)
+    assert cli("--version").stdout.startswith("shmarray 0.")

@@ -45,7 +45,9 @@ def driver(request, base, monkeypatch):
 def pytest_pyfunc_call(pyfuncitem):
     parameters = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
     call = pickle.dumps((pyfuncitem.obj, parameters)).hex()
-    done = run(sys.executable, "-c", "from tests.cuda.gpu import main; main()", call, cwd=ROOT, check=False)
+    done = run(
+        sys.executable, "-c", "from tests.cuda.gpu import main; main()", call, cwd=ROOT, check=False, timeout=140
+    )
     if done.returncode == os.EX_UNAVAILABLE:
         pytest.skip(done.stdout)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import shmarray as sa
 from shmarray._os import cuda_driver
@@ -23,6 +24,9 @@ def main():
     test, parameters = pickle.loads(bytes.fromhex(sys.argv[1]))
     try:
         test(**parameters)
+    except pytest.skip.Exception as reason:
+        print(reason)
+        sys.exit(os.EX_UNAVAILABLE)
     finally:
         for each in _peers:
             each.kill()

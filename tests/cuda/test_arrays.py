@@ -62,6 +62,8 @@ def test_an_object_is_one_allocation():
     assert (sa.info("model").device, sa.stats().segments) == ("cuda:0", 3)
     with pytest.raises(sa.CudaError, match="MaskedArray cannot be moved"):
         sa.share([np.ma.masked_all(2)], device="cuda")
+    with pytest.raises(sa.CudaError, match="PickleBuffer cannot be moved"):
+        sa.share([pickle.PickleBuffer(b"x")], device="cuda")
     with pytest.raises(sa.CudaError, match="must be on the host"):
         sa.SharedList([sa.attach("mixed")])
 
@@ -279,7 +281,7 @@ def test_host_use_and_looking_import_neither_library():
     held = sa.zeros(1, name="x", device="cuda")
     code = """
         a = sa.share({'a': np.ones(3)}); sa.copy_into(a['a'], np.zeros(3)); sa.is_pinned(a['a']); sa.cuda.ipc_handle
-        print(sa.info('x').device, [name for name in sys.modules if name.startswith(('cupy', 'cuda'))])
+        print(sa.info('x').device, [name for name in sys.modules if name.startswith(('cupy', 'cuda.bindings'))])
     """
     assert python(code) == f"cuda:{held.device.id} []"
 

@@ -1,8 +1,8 @@
 """What needs real kernels: CuPy and torch computing on attached memory."""
 
 import multiprocessing
-import os
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -15,13 +15,8 @@ pytestmark = pytest.mark.kernels
 
 
 def cuda_torch():
-    try:
-        import torch
-    except ImportError:
-        torch = None
-    if torch is None or not torch.cuda.is_available():
-        print("it needs a CUDA build of torch")
-        sys.exit(os.EX_UNAVAILABLE)
+    if not (torch := pytest.importorskip("torch")).cuda.is_available():
+        pytest.skip("it needs a CUDA build of torch")
     return torch
 
 
@@ -50,6 +45,7 @@ def test_torch_runs_the_model_of_a_killed_creator():
     creator.kill()
     assert np.allclose(model(torch.ones(64, device="cuda")).tolist(), expected, atol=1e-5)
     assert (sa.is_shared(model), sa.stats().segments) == (True, 2)
+    assert ForkingPickler.loads(ForkingPickler.dumps(model))[0].weight.data_ptr() == model[0].weight.data_ptr()
 
 
 def add_one(tensor):

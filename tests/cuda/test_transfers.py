@@ -1,5 +1,6 @@
 """Copies, streams and pinning."""
 
+import io
 import itertools
 import os
 import random
@@ -120,10 +121,14 @@ def test_pinned_memory_is_let_go_only_after_the_copies_from_it(make, unpin):
     assert (sa.stats().segments, set(host(dst))) == (1, {3})
 
 
+@pytest.mark.standin
 def test_what_cannot_be_pinned_says_why():
     held = sa.zeros(9, name="x")
     assert sa.is_pinned(sa.pin(sa.attach("x", mode="r")))
     assert not sa.is_pinned(held)
+    setting("old-driver").touch()
+    with pytest.raises(sa.CudaError, match="mode 'r\\+'"):
+        sa.pin(sa.attach("x", mode="r"))
     with pytest.raises(ValueError, match="only host memory"):
         sa.pin(sa.empty(1, device="cuda"))
     vector = sa.Vector(int)
@@ -138,7 +143,7 @@ def address(batch):
 
 @pytest.mark.parametrize(("front", "workers"), [("data", 0), ("data", 2), ("torch", 2)])
 def test_no_slot_is_reused_under_a_copy_that_nobody_announced(front, workers):
-    loader = getattr(sa, front).DataLoader(Rows(80), 2, num_workers=workers, pin_memory=True)
+    loader = pytest.importorskip(f"shmarray.{front}").DataLoader(Rows(80), 2, num_workers=workers, pin_memory=True)
     stream, out, batches = new_stream(), sa.empty((40, 2, WIDTH), "f4", device="cuda"), iter(loader)
     with stalled(stream) as gate:
         for number in range(40):
@@ -160,3 +165,40 @@ def test_slots_are_pinned_once(old_driver):
         queue_copy(out[number].data.ptr, address(batch), 4 * WIDTH, stream)
     assert host(out)[:, 0].tolist() == list(range(200))
     assert standin().standin_pins_made() < 50
+
+
+def test_a_batch_that_its_user_pins_is_never_reused():
+    stream, out, batches = (
+        new_stream(),
+        sa.empty((20, WIDTH), "f4", device="cuda"),
+        sa.data.DataLoader(Rows(20), num_workers=1),
+    )
+    for number, batch in enumerate(batches):
+        queue_copy(out[number].data.ptr, address(sa.pin(batch)), 4 * WIDTH, stream)
+    assert host(out)[:, 0].tolist() == list(range(20))
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_cannot_pin_warns_and_goes_on(workers):
+    setting("fail-cuMemHostRegister").write_text("801")
+    with pytest.warns(UserWarning, match="could not be pinned"):
+        assert len(list(sa.data.DataLoader(Rows(3), num_workers=workers, pin_memory=True))) == 3
+
+
+@pytest.mark.two_gpus
+def test_a_default_stream_keeps_its_device():
+    src, dst = sa.zeros(9, "u1", device="cuda:1"), sa.zeros(9, "u1", device="cuda:0")
+    queue_fill(src, 7, 0)
+    sa.copy_into(dst, src, stream=types.SimpleNamespace(cuda_stream=0, device_index=1))
+    finish(0, 1)
+    assert set(host(dst)) == {7}
+
+
+def test_files_go_to_and_from_a_gpu_through_the_host():
+    arrays = {"big-endian": np.arange(5_000_000, dtype=">i4"), "fortran": np.arange(6.0).reshape(2, 3).T}
+    np.savez(original := io.BytesIO(), **arrays)
+    loaded = sa.load(io.BytesIO(original.getvalue()), name="x", device="cuda")
+    assert (sa.info("x").device, loaded["fortran"].strides) == ("cuda:0", (8, 24))
+    sa.save(again := io.BytesIO(), loaded)
+    assert all(np.array_equal(array, arrays[key]) for key, array in np.load(io.BytesIO(again.getvalue())).items())

@@ -1,0 +1,55 @@
+"""The memory that no name accounts for."""
+
+import os
+from typing import NamedTuple
+
+from shmarray._client import catalog
+from shmarray._client.store import Store
+from shmarray._errors import FormatError
+from shmarray._os import procfs
+from shmarray._store import holds, trailer
+from shmarray._store.directory import HOLDS, SEGMENTS
+
+
+class Share(NamedTuple):
+    nbytes: int
+    # If true, only a reference that has yet to be received keeps it, and `pids` has its sender.
+    in_transit: bool
+    pids: tuple[int, ...]
+
+
+def survey(store: Store) -> list[Share]:
+    """One for each live segment that has no name and is no part of a named value."""
+    directory = catalog.tidied(store)
+    if directory is None:
+        return []
+    accounted = {segment for name in directory.names() if (segment := directory.resolve(name))}
+    links = list(map(holds.parse, directory.entries(HOLDS)))
+    parts = [(part, hold.whole) for part, hold in links if isinstance(hold, holds.PartOf)]
+    while more := {part for part, whole in parts if whole in accounted} - accounted:
+        accounted |= more
+    senders = {
+        segment: hold.guardians[0][0] for segment, hold in links if isinstance(hold, holds.Ticket) and hold.guardians
+    }
+    senders |= {part: senders[whole] for part, whole in parts if whole in senders}
+    found = {}
+    for segment in set(directory.entries(SEGMENTS)) - accounted:
+        if (file := catalog.open_live(store, directory, segment)) is not None:
+            with file:
+                found[segment] = _size(file.fileno()), procfs.file_identity(file.fileno())
+    holders = procfs.mappers(identity for _, identity in found.values())
+    return [
+        Share(size, True, (senders[segment],))
+        if segment in senders and not holders[identity]
+        else Share(size, False, tuple(holders[identity]))
+        for segment, (size, identity) in found.items()
+    ]
+
+
+def _size(fd: int) -> int:
+    size = os.fstat(fd).st_size
+    try:
+        footer, descriptor = trailer.read(fd, size)
+    except FormatError:  # It is still being filled.
+        return size
+    return trailer.charge(fd) if footer.grows else descriptor.size

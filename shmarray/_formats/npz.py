@@ -1,0 +1,123 @@
+"""NumPy's .npz files, and the sparse matrices that SciPy keeps in them."""
+
+import contextlib
+import functools
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from shmarray._errors import FormatError
+from shmarray._formats import npy, sources, targets
+from shmarray._formats.sources import Contents, Source, Unread
+from shmarray._objects import extras
+
+MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+# The most that each method can make of one byte.
+_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+_SPARSE_PARTS = {"data", "format", "shape"}
+
+
+@contextlib.contextmanager
+def _zip_errors() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError) as error:
+        raise FormatError(f"its zip archive is cut short or damaged: {error}") from None
+
+
+def read(source: Source) -> Contents:
+    with _zip_errors():
+        archive = source.stack.enter_context(zipfile.ZipFile(source.file))
+        if any(name.rpartition("/")[2] == "data.pkl" for name in archive.namelist()):
+            raise FormatError(
+                "it is a torch checkpoint, and files are never unpickled; use `share(torch.load(...))`, or safetensors"
+            )
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        arrays = {member.filename.removesuffix(".npy"): _describe(source, archive, member) for member in members}
+    if len(arrays) < len(members):
+        raise FormatError("two of its arrays have one name")
+    if not (arrays.keys() > _SPARSE_PARTS and arrays["format"].dtype.kind in "SU" and not arrays["format"].shape):
+        return Contents(arrays)
+    return Contents(arrays, functools.partial(_sparse, extras.require("scipy.sparse")))
+
+
+def _describe(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Unread:
+    def take(size: int) -> bytes:
+        sources.fill_from(file, memoryview(data := bytearray(size)))
+        return bytes(data)
+
+    try:
+        if member.compress_type not in _EXPANSION:
+            raise FormatError("it is compressed in a way that NumPy does not use")
+        source.require(member.compress_size)
+        if member.header_offset < 0 or member.file_size > member.compress_size * _EXPANSION[member.compress_type]:
+            raise FormatError("the archive's directory is damaged")
+        with archive.open(member) as file:
+            (shape, dtype, fortran), start = npy.read_header(take), file.tell()
+        array = Unread(shape, dtype, _Member(archive, member, start).read, fortran)
+        if start + array.nbytes != member.file_size:
+            raise FormatError(f"it has {member.file_size - start} bytes, and {dtype} {shape} needs {array.nbytes}")
+    except FormatError as error:
+        raise FormatError(f"in its member {member.filename!r}, {error}") from None
+    return array
+
+
+class _Member:
+    """Open only while it is being read, since a decompressor is large."""
+
+    def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo, start: int) -> None:
+        self._archive, self._member, self._start = archive, member, start
+        self._file: IO[bytes] | None = None
+
+    def read(self, offset: int, target: memoryview) -> None:
+        with _zip_errors():
+            if self._file is None:
+                self._file = self._archive.open(self._member)
+                self._file.read(self._start)
+            sources.fill_from(self._file, target)
+        if self._start + offset + len(target) == self._member.file_size:
+            self._file = None
+
+
+def _sparse(sparse: Any, parts: dict[str, Any]) -> Any:
+    try:
+        format = parts["format"].astype(str).item()
+        if format == "coo":
+            index = (tuple(parts["coords"]) if "coords" in parts else (parts["row"], parts["col"]),)
+        else:
+            names = {"dia": ["offsets"], **{each: ["indices", "indptr"] for each in ("csr", "csc", "bsr")}}[format]
+            index = tuple(parts[name] for name in names)
+        kind = getattr(sparse, f"{format}_{'array' if parts.get('_is_array') else 'matrix'}")
+        matrix = kind((parts["data"], *index), shape=tuple(parts["shape"].tolist()))
+        if hasattr(matrix, "check_format"):
+            matrix.check_format()
+    except (KeyError, ValueError, TypeError) as error:
+        raise FormatError(f"its sparse matrix is inconsistent: {error!r}") from None
+    return matrix
+
+
+def as_scipy(obj: Any) -> Any:
+    """None unless it is a sparse matrix."""
+    if type(obj).__module__ == "shmarray.sparse":
+        return obj._first
+    return obj if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(obj) else None
+
+
+def write(target: targets.Target, obj: Any) -> None:
+    if (matrix := as_scipy(obj)) is not None:
+        if matrix.format in ("lil", "dok"):
+            raise FormatError(f"a .npz file cannot hold the {matrix.format} format; call `tocsr()` first")
+        sys.modules["scipy.sparse"].save_npz(target, matrix, compressed=False)
+        return
+    arrays = targets.named_arrays(obj, "a .npz file")
+    for key, array in arrays.items():
+        npy.require_storable(array)
+        if "\0" in key or len(key.encode()) > 60_000:
+            raise FormatError(f"a .npz file cannot hold the key {key[:80]!r}")
+    # Not `np.savez`, which takes some keys for its own arguments.
+    with zipfile.ZipFile(target, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+                npy.write_array(file, array)

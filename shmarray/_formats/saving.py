@@ -1,0 +1,55 @@
+"""`save`."""
+
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from shmarray._formats import choice, sources
+from shmarray._formats.targets import Target
+
+
+def save(file: Any, obj: object, *, format: str | None = None) -> None:
+    """Write an array or tensor, or a dict of them, to a path or a binary file object. A path is replaced atomically.
+
+    The format (npy, npz, safetensors, dgl, arrow or graphlearn) is the extension's unless it is given. What it
+    cannot hold is a `FormatError`, and nothing is written.
+    """
+    save_as(file, obj, format)
+
+
+def save_as(file: Any, obj: object, format: str | None, wrote: Callable[[int], None] = lambda count: None) -> None:
+    is_path = isinstance(file, str | bytes | os.PathLike)
+    if not is_path and (not hasattr(file, "write") or isinstance(file, io.TextIOBase)):
+        raise TypeError(f"file must be a path or a file opened in binary mode, not {type(file).__name__}")
+    path = sources.path_of(file)
+    writer = choice.for_writing(path, obj, is_file_object=not is_path) if format is None else choice.named(format)
+    if not is_path or path is None:
+        writer.write(Target(file, None, wrote), obj)
+    elif os.path.exists(path) and not os.path.isfile(path):
+        # A pipe or a device cannot be replaced.
+        with open(path, "wb") as stream:
+            writer.write(Target(stream, None, wrote), obj)
+    else:
+        _replace(os.path.realpath(path), lambda stream, draft: writer.write(Target(stream, draft, wrote), obj))
+
+
+def _replace(path: str, write: Callable[[Any, str], None]) -> None:
+    folder = os.path.dirname(path)
+    try:
+        drafts = tempfile.TemporaryDirectory(prefix=".shmarray-", dir=folder)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, folder) from None
+    with drafts:
+        with open(draft := os.path.join(drafts.name, "draft"), "wb") as stream:
+            mode = os.fstat(stream.fileno()).st_mode
+            write(stream, draft)
+        # Opened again, since a library may have put another file there.
+        with open(draft, "rb") as written:
+            os.fchmod(written.fileno(), mode)
+            os.fsync(written.fileno())
+        if os.path.exists(path):
+            shutil.copymode(path, draft)
+        os.replace(draft, path)

@@ -1,0 +1,83 @@
+"""A file to be written, and the arrays that go into it."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from shmarray._arrays import copying
+from shmarray._arrays.layout import Array
+from shmarray._arrays.memories import device_of
+from shmarray._containers.vector import Vector
+from shmarray._errors import FormatError
+from shmarray._objects.kinds import KINDS, Kind
+from shmarray._objects.moving import array_from
+
+_ELEMENTS_PER_WRITE = 1 << 21
+
+
+class Target(io.RawIOBase):
+    """Counts what is written. `path` is that of a draft, which a library may write by itself instead."""
+
+    def __init__(self, file: IO[bytes], path: str | None, wrote: Callable[[int], None]) -> None:
+        self.path, self._file, self._wrote, self._count = path, file, wrote, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._count
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        while rest:
+            count = self._file.write(rest)
+            # Some file objects return nothing, and a raw one may take only a part.
+            rest = rest[len(rest) if count is None else count :]
+        self._count += len(whole)
+        self._wrote(self._count)
+        return len(whole)
+
+
+def one_array(obj: object, holder: str) -> Array:
+    """`holder` names the file or the entry, for errors."""
+    if isinstance(obj, Vector) and obj.dtype is not str:
+        obj = obj.array()
+    if KINDS[type(obj)] is Kind.MASKED:
+        raise FormatError(f"{holder} cannot hold a mask; save the data and the mask as two arrays")
+    try:
+        array = array_from(np.asarray(obj) if isinstance(obj, np.generic) else obj, "it")
+    except (TypeError, ValueError):
+        raise FormatError(f"{holder} holds one dense array, and this is a {type(obj).__name__}") from None
+    if array.dtype.hasobject:
+        raise FormatError(f"{holder} cannot hold Python objects; convert them to a fixed-size dtype")
+    return array
+
+
+def named_arrays(obj: object, holder: str) -> dict[str, Array]:
+    if not isinstance(obj, Mapping):
+        advice = "its `state_dict()`" if hasattr(obj, "state_dict") else "{'name': array}"
+        raise FormatError(f"{holder} holds a dict of arrays, and this is a {type(obj).__name__}; pass {advice}")
+    for key in obj:
+        if not isinstance(key, str) or key.encode(errors="replace").decode() != key:
+            raise FormatError(f"{holder} has Unicode text for keys, not {key!r}")
+    return {key: one_array(value, f"the entry {key!r} of {holder}") for key, value in obj.items()}
+
+
+def on_host(array: Array) -> Array:
+    if device_of(array) is None:
+        return np.asarray(array)
+    copying.copy(copy := np.empty_like(array, subok=False), array)
+    return copy
+
+
+def little_endian(array: Array) -> Array:
+    return on_host(array).astype(array.dtype.newbyteorder("<"), copy=False)
+
+
+def in_c_order(array: Array) -> Iterator[memoryview]:
+    """Its bytes, a piece at a time."""
+    for start in range(0, array.size, _ELEMENTS_PER_WRITE):
+        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        yield flat[start : start + _ELEMENTS_PER_WRITE].view(np.uint8).data
