@@ -17,6 +17,8 @@ from shmarray._store import protocol
 
 MIB = 1 << 20
 GIB = 1 << 30
+# By title: each contender's median seconds.
+REPORTED = {}
 
 
 def machine():
@@ -86,7 +88,8 @@ def show_seconds(seconds):
 
 def report(title, medians):
     """Each time, and its ratio to the first contender's."""
+    REPORTED[title] = medians
     print(f"\n{title}")
     first = next(iter(medians.values()))
     for label, seconds in medians.items():
-        print(f"  {label:44} {show_seconds(seconds):>9}  {seconds / first:7.2f}x")
+        print(f"  {label:44} {show_seconds(seconds):>9}  {seconds / first:7.2f}x", flush=True)

@@ -1,13 +1,14 @@
 """The commands that move data: put, get and rm."""
 
 import math
+import signal
 import sys
 
 import click
 
 from shmarray._cli import text
 from shmarray._cli.completion import stored_names
-from shmarray._errors import NotFoundError
+from shmarray._errors import ExistsError, NotFoundError
 
 
 @click.command(short_help="Store a file under a name.")
@@ -21,8 +22,11 @@ def put(name: str, file: str) -> None:
     from shmarray._client.creation import Naming
     from shmarray._formats.loading import load_as
 
-    with text.progress_bar() as progress:
-        load_as(file, Naming(name, math.inf), progress=progress)
+    try:
+        with text.progress_bar() as progress:
+            load_as("/dev/stdin" if file == "-" else file, Naming(name, math.inf), progress=progress)
+    except ExistsError:
+        raise ExistsError(f"the name {name!r} is in use; `shmarray rm` it, or choose another") from None
 
 
 @click.command(short_help="Write a stored value to a file.")
@@ -38,9 +42,18 @@ def get(name: str, file: str) -> None:
     from shmarray._objects.inspection import info
 
     total = info(name).nbytes
+    # So that the draft is removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     with text.progress_bar() as progress:
         progress(0, total)
-        save_as(file, attach(name, mode="r"), None, lambda done: progress(min(done, total), total))
+        save_as(
+            "/dev/stdout" if file == "-" else file,
+            attach(name, mode="r"),
+            None,
+            lambda done: progress(min(done, total), total),
+        )
 
 
 @click.command()
@@ -54,6 +67,6 @@ def rm(names: tuple[str, ...]) -> None:
         try:
             catalog.unlink(store.current(), name)
         except (NotFoundError, ValueError) as error:
-            click.echo(f"shmarray: {text.printable(str(error))}", err=True)
+            text.complain(error)
             failed = True
     sys.exit(failed)

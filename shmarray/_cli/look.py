@@ -90,10 +90,11 @@ def ls(pattern: str, as_json: bool, watch: bool) -> None:
     from shmarray._objects.inspection import infos
 
     def render() -> object:
+        values = infos(pattern, text.complain)
         if as_json:
-            return json.dumps(list(map(_document, infos(pattern))), indent=None if watch else 2)
+            return json.dumps(list(map(_document, values)), indent=None if watch else 2)
         header = "NAME", "TYPE", "SHAPE", "DTYPE", "DEVICE", "SIZE", "KEEP", "AGE", "HOLDERS"
-        return text.table(header, list(map(_row, infos(pattern))), _unnamed())
+        return text.table(header, list(map(_row, values)), _unnamed(), one_screen=watch)
 
     text.show(render, watch=watch)
 

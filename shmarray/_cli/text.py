@@ -21,6 +21,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def complain(error: Exception) -> None:
+    click.echo(f"shmarray: {printable(str(error))}", err=True)
+
+
 def duration(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
@@ -32,7 +36,7 @@ def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
 
 
-def table(header: Sequence[str], rows: Rows, notes: Sequence[str]) -> Any:
+def table(header: Sequence[str], rows: Rows, notes: Sequence[str], *, one_screen: bool) -> Any:
     """For a pipe, text with one line for each row. On a terminal, a first cell that does not fit gets its own line."""
     from rich.cells import cell_len
     from rich.text import Span, Text
@@ -49,6 +53,9 @@ def table(header: Sequence[str], rows: Rows, notes: Sequence[str]) -> Any:
             first = ""
         padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip((first, *rest), widths, strict=True))
         lines.append(gap.join(padded).rstrip())
+    room = max(shutil.get_terminal_size().lines - len(notes) - 1, 2)
+    if one_screen and sys.stdout.isatty() and len(lines) > room:
+        lines[room - 1 :] = [f"... {len(lines) - room + 1} more lines; narrow it with a pattern"]
     plain = "\n".join([*lines, *([""] if notes else []), *notes])
     return Text(plain, spans=[Span(0, len(lines[0]), "bold")], overflow="fold") if sys.stdout.isatty() else plain
 

@@ -9,7 +9,7 @@ from shmarray._client.attachment import not_found, resolve, supervised
 from shmarray._client.connection import NoDaemon, ask, ensure_daemon
 from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
-from shmarray._errors import ExistsError, NotFoundError
+from shmarray._errors import ExistsError, FormatError, NotFoundError
 from shmarray._os import procfs
 from shmarray._os.files import File, close_in_children, fork_guard
 from shmarray._store import names, protocol, refcount, settings, trailer
@@ -122,7 +122,10 @@ def find_record(store: Store, name: str) -> Record | None:
     found = _open_named(store, store.directory, name)
     if found is None or store.directory is None:
         return None
-    return _record(store, store.directory, *found)._replace(name=name)
+    try:
+        return _record(store, store.directory, *found)._replace(name=name)
+    except FormatError as error:
+        raise FormatError(f"cannot read {name!r}: {error}") from None
 
 
 def record_of_name(store: Store, name: str) -> Record:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,25 +48,32 @@ def _by_extension(path: str | None) -> str | None:
     return next((format for format, known in _EXTENSIONS.items() if known == extension), None)
 
 
-def for_reading(source: Source) -> Any:
+def read_by_content(source: Source) -> Any:
     start = source.read(0, min(source.size, 64))
     for format, magic in _MAGICS.items():
         if start.startswith(magic):
-            return named(format)
+            return named(format).read(source)
     # It has no magic: a header's length, which may look like anything, and then JSON.
     if start[4:9] == b"\0\0\0\0{" or named("safetensors").is_json(start):
-        return named("safetensors")
+        return named("safetensors").read(source)
     for magic, what in _FOREIGN.items():
         if start.startswith(magic):
             raise FormatError(f"it is {what}")
-    if start.startswith(graphlearn.FIRST_BYTES) or _by_extension(source.path) == "graphlearn":
-        return graphlearn
     if not start:
         raise FormatError("it is empty")
+    if start.startswith(graphlearn.FIRST_BYTES) and not _is_text(source):
+        return graphlearn.read(source, guessed=True)
     raise FormatError(f"it is cut short, or none of {', '.join(_EXTENSIONS)}: it begins with {start[:16]!r}")
 
 
+def _is_text(source: Source) -> bool:
+    # A TensorValue's name is followed by a tag that is a control character.
+    return not re.search(rb"[\x10\x18]", source.read(0, min(source.size, 4096)))
+
+
 def for_writing(path: str | None, obj: object, *, is_file_object: bool) -> Any:
+    if is_file_object and path is not None:
+        path = re.sub(r"(?i)\.(gz|bz2|xz|zst)$", "", path)
     if (format := _by_extension(path)) is not None:
         return named(format)
     if not is_file_object and (extension := os.path.splitext(path or "")[1]):

@@ -38,7 +38,7 @@ def _message_class() -> Any:
     return extras.require("google.protobuf.message_factory").GetMessageClass(pool.FindMessageTypeByName("TensorValue"))
 
 
-def read(source: Source) -> Contents:
+def read(source: Source, *, guessed: bool = False) -> Contents:
     message = _message_class()()
     if source.size > _LARGEST:
         raise FormatError("it is no TensorValue: a protobuf message has less than 2 GiB")
@@ -52,6 +52,8 @@ def read(source: Source) -> Contents:
     name, values = message.name, getattr(message, _VALUES[message.dtype])
     if not message.length == len(values) == sum(len(getattr(message, field)) for field in _VALUES):
         raise FormatError(f"it claims {message.length} {_VALUES[message.dtype]} and no others, and has {len(values)}")
+    if guessed and not values:
+        raise FormatError("it is cut short, or a TensorValue with no values, which loads with format='graphlearn'")
     if message.dtype == _STRINGS:
         return Contents({}, lambda _: _named(name, SharedList(map(_text, values))))
     return Contents(_named(name, Unread.of(np.array(values, _DTYPES[message.dtype]))))

@@ -62,12 +62,13 @@ def load_as(
     try:
         with contextlib.ExitStack() as stack:
             source = sources.open_source(file, stack)
-            contents: Contents = (reader or choice.for_reading(source)).read(source)
+            contents: Contents = choice.read_by_content(source) if reader is None else reader.read(source)
             obj = _build(store, contents, device, as_tensors, progress)
             source.file.seek(source.start + source.end)
-    except FormatError as error:
+    except (FormatError, EOFError) as error:
         path = sources.path_of(file)
-        raise FormatError(f"cannot load {'the file' if path is None else repr(path)}: {error}") from None
+        problem = f"it is cut short or damaged: {error}" if isinstance(error, EOFError) else error
+        raise FormatError(f"cannot load {'the file' if path is None else repr(path)}: {problem}") from None
     if isinstance(obj, dict) and not obj and not naming.keep and naming.name is None:
         return obj
     dims = contents.arrays.dims if isinstance(contents.arrays, Unread) else None

@@ -62,6 +62,10 @@ def read(source: Source) -> Contents:
 def require_storable(array: Array) -> None:
     if dtypes.has_extension(array.dtype):
         raise FormatError(f"NumPy's files cannot record the dtype {array.dtype}; use safetensors, or convert it")
+    try:
+        array.dtype.descr  # noqa: B018
+    except ValueError:
+        raise FormatError("NumPy's files cannot record fields that overlap or are out of order; repack them") from None
 
 
 def write_array(file: IO[bytes] | targets.Target, array: Array) -> None:

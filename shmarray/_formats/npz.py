@@ -17,6 +17,12 @@ MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 # The most that each method can make of one byte.
 _EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 _SPARSE_PARTS = {"data", "format", "shape"}
+# By format, the sets of index arrays that SciPy may write.
+_INDICES = {
+    "coo": (("row", "col"), ("coords",)),
+    "dia": (("offsets",),),
+    **dict.fromkeys(("csr", "csc", "bsr"), (("indices", "indptr"),)),
+}
 
 
 @contextlib.contextmanager
@@ -34,13 +40,28 @@ def read(source: Source) -> Contents:
             raise FormatError(
                 "it is a torch checkpoint, and files are never unpickled; use `share(torch.load(...))`, or safetensors"
             )
-        members = [member for member in archive.infolist() if not member.is_dir()]
+        first = min((member.header_offset for member in archive.infolist()), default=None)
+        if first != (source.start if source.read(0, 4) == MAGICS[0] else None):
+            raise FormatError("its zip directory is damaged, or is that of another archive after it")
+        members = [member for member in archive.infolist() if not member.filename.endswith("/")]
         arrays = {member.filename.removesuffix(".npy"): _describe(source, archive, member) for member in members}
     if len(arrays) < len(members):
         raise FormatError("two of its arrays have one name")
-    if not (arrays.keys() > _SPARSE_PARTS and arrays["format"].dtype.kind in "SU" and not arrays["format"].shape):
+    if (indices := _sparse_indices(arrays)) is None:
         return Contents(arrays)
-    return Contents(arrays, functools.partial(_sparse, extras.require("scipy.sparse")))
+    return Contents(arrays, functools.partial(_sparse, extras.require("scipy.sparse"), indices))
+
+
+def _sparse_indices(arrays: dict[str, Unread]) -> tuple[str, ...] | None:
+    """None unless it has just what `scipy.sparse.save_npz` writes."""
+    format = arrays.get("format")
+    if format is None or format.dtype.kind not in "SU" or format.shape or not 0 < format.nbytes <= 12:
+        return None
+    format.read(0, memoryview(text := bytearray(format.nbytes)))
+    for indices in _INDICES.get(text.replace(b"\0", b"").decode("latin-1"), ()):
+        if arrays.keys() - {"_is_array"} == {*_SPARSE_PARTS, *indices}:
+            return indices
+    return None
 
 
 def _describe(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Unread:
@@ -81,20 +102,22 @@ class _Member:
             self._file = None
 
 
-def _sparse(sparse: Any, parts: dict[str, Any]) -> Any:
+def _sparse(sparse: Any, indices: tuple[str, ...], parts: dict[str, Any]) -> Any:
+    format, index = parts["format"].astype(str).item(), tuple(parts[name] for name in indices)
     try:
-        format = parts["format"].astype(str).item()
+        if any(array.dtype.kind not in "iu" for array in index):
+            raise ValueError("its indices are not integers")
+        # SciPy's own check lets some such through, and then reads out of bounds.
+        if "indptr" in parts and (parts["indptr"][1:] < parts["indptr"][:-1]).any():
+            raise ValueError("its indptr decreases")
         if format == "coo":
-            index = (tuple(parts["coords"]) if "coords" in parts else (parts["row"], parts["col"]),)
-        else:
-            names = {"dia": ["offsets"], **{each: ["indices", "indptr"] for each in ("csr", "csc", "bsr")}}[format]
-            index = tuple(parts[name] for name in names)
+            index = (tuple(index[0]) if len(index) == 1 else index,)
         kind = getattr(sparse, f"{format}_{'array' if parts.get('_is_array') else 'matrix'}")
         matrix = kind((parts["data"], *index), shape=tuple(parts["shape"].tolist()))
         if hasattr(matrix, "check_format"):
             matrix.check_format()
-    except (KeyError, ValueError, TypeError) as error:
-        raise FormatError(f"its sparse matrix is inconsistent: {error!r}") from None
+    except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+        raise FormatError(f"its sparse matrix is inconsistent: {error}") from None
     return matrix
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import Any
 
 from shmarray._formats import choice, sources
 from shmarray._formats.targets import Target
+
+_DESCRIPTOR = re.compile("/dev/(stdout|stderr|fd/)|/proc/self/fd/")
 
 
 def save(file: Any, obj: object, *, format: str | None = None) -> None:
@@ -28,9 +31,9 @@ def save_as(file: Any, obj: object, format: str | None, wrote: Callable[[int], N
     writer = choice.for_writing(path, obj, is_file_object=not is_path) if format is None else choice.named(format)
     if not is_path or path is None:
         writer.write(Target(file, None, wrote), obj)
-    elif os.path.exists(path) and not os.path.isfile(path):
-        # A pipe or a device cannot be replaced.
-        with open(path, "wb") as stream:
+    elif _DESCRIPTOR.match(path) or path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
+        # A pipe, a device or what a shell has opened cannot be replaced.
+        with open(path, "ab") as stream:
             writer.write(Target(stream, None, wrote), obj)
     else:
         _replace(os.path.realpath(path), lambda stream, draft: writer.write(Target(stream, draft, wrote), obj))

@@ -77,13 +77,20 @@ def open_source(file: Any, stack: contextlib.ExitStack) -> Source:
     elif not hasattr(file, "read") or isinstance(file, io.TextIOBase):
         raise TypeError(f"file must be a path or a file opened in binary mode, not {type(file).__name__}")
     path = path_of(file)
-    if not (hasattr(file, "seekable") and file.seekable()):
+    if not _is_seekable(file):
         # Sizes are checked before anything is allocated, so a stream has to land somewhere first.
         spool = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         shutil.copyfileobj(file, buffered := io.BufferedWriter(spool))
         file = buffered.detach()
         file.seek(0)
     return Source(file, path, stack)
+
+
+def _is_seekable(file: Any) -> bool:
+    try:
+        return bool(file.seekable())
+    except AttributeError:
+        return False
 
 
 def path_of(file: Any) -> str | None:

@@ -10,7 +10,7 @@ from shmarray._arrays import copying
 from shmarray._arrays.layout import Array
 from shmarray._arrays.memories import device_of
 from shmarray._containers.vector import Vector
-from shmarray._errors import FormatError
+from shmarray._errors import CudaError, FormatError
 from shmarray._objects.kinds import KINDS, Kind
 from shmarray._objects.moving import array_from
 
@@ -48,7 +48,9 @@ def one_array(obj: object, holder: str) -> Array:
         raise FormatError(f"{holder} cannot hold a mask; save the data and the mask as two arrays")
     try:
         array = array_from(np.asarray(obj) if isinstance(obj, np.generic) else obj, "it")
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, CudaError) as error:
+        if KINDS[type(obj)] is Kind.TENSOR:
+            raise FormatError(f"{holder} cannot hold this tensor: {error}") from None
         raise FormatError(f"{holder} holds one dense array, and this is a {type(obj).__name__}") from None
     if array.dtype.hasobject:
         raise FormatError(f"{holder} cannot hold Python objects; convert them to a fixed-size dtype")
@@ -57,8 +59,8 @@ def one_array(obj: object, holder: str) -> Array:
 
 def named_arrays(obj: object, holder: str) -> dict[str, Array]:
     if not isinstance(obj, Mapping):
-        advice = "its `state_dict()`" if hasattr(obj, "state_dict") else "{'name': array}"
-        raise FormatError(f"{holder} holds a dict of arrays, and this is a {type(obj).__name__}; pass {advice}")
+        advice = "its `state_dict()`" if hasattr(obj, "state_dict") else "one array as .npy"
+        raise FormatError(f"{holder} holds a dict of arrays, and this is a {type(obj).__name__}; save {advice}")
     for key in obj:
         if not isinstance(key, str) or key.encode(errors="replace").decode() != key:
             raise FormatError(f"{holder} has Unicode text for keys, not {key!r}")

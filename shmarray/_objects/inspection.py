@@ -1,6 +1,7 @@
 """Looking at what is stored, and removing it. Looking holds nothing and unpickles nothing."""
 
 import fnmatch
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from shmarray._arrays import dtypes, places
 from shmarray._client import catalog, gpus
 from shmarray._client import store as stores
+from shmarray._errors import FormatError
 from shmarray._objects import arguments, packing, values
 from shmarray._objects.arguments import Keep
 
@@ -100,10 +102,15 @@ def info(name_or_obj: object) -> Info:
     return _info(record, catalog.holders([record])[0])
 
 
-def infos(pattern: str) -> list[Info]:
+def infos(pattern: str, unreadable: Callable[[FormatError], None]) -> list[Info]:
     """`info` of each matching name, with one pass over the processes."""
-    found = (catalog.find_record(stores.current(), name) for name in _matching(pattern))
-    records = [record for record in found if record is not None]
+    records = []
+    for name in _matching(pattern):
+        try:
+            if (record := catalog.find_record(stores.current(), name)) is not None:
+                records.append(record)
+        except FormatError as error:
+            unreadable(error)
     return list(map(_info, records, catalog.holders(records)))
 
 

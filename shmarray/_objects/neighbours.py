@@ -18,7 +18,7 @@ from shmarray._objects import arguments
 from shmarray._objects.moving import array_from
 from shmarray._os import memory
 from shmarray._os.files import File
-from shmarray._store import posix
+from shmarray._store import posix, trailer
 
 
 def attach_posix(posix_name: str, shape: ShapeLike, dtype: object, *, offset: int = 0, mode: Mode = "r+") -> Array:
@@ -30,7 +30,10 @@ def attach_posix(posix_name: str, shape: ShapeLike, dtype: object, *, offset: in
     (offset,) = layout.integers(operator.index(offset), "offset")
     end = offset + math.prod(full_shape) * element.itemsize
     with _open(posix_name, mode) as file:
-        if end > (size := os.fstat(file.fileno()).st_size):
+        size = (status := os.fstat(file.fileno())).st_size
+        if posix.was_named(status) and (footer := trailer.read_footer(file.fileno(), size)):
+            size = trailer.data_size(size, footer)
+        if end > size:
             raise MismatchError(f"{posix_name!r} has {size} bytes, and {element} {full_shape} at {offset} needs {end}")
         if mode == "r+" and end > offset:
             _commit(file, posix_name, offset, end)
@@ -75,8 +78,8 @@ def posix_name(a: object) -> str:
     if place is None or place.memory.gpu is not None:
         raise ValueError("only a shared host array can have a POSIX name; `share` it first")
     stored, store = place.memory.descriptor, place.memory.store
-    if stored.pickle or stored.grows or place.offset or array.nbytes != stored.size or not array.flags.forc:
-        raise ValueError("only a whole array, not a view or a part of an object, can have a POSIX name; share a copy")
+    if stored.pickle or stored.grows or place.offset or array.nbytes != stored.size or not array.flags.c_contiguous:
+        raise ValueError("only a whole C-ordered array, and no part of an object, can have a POSIX name; share a copy")
     place.memory.note_export()
     directory = attachment.supervised(store)
     try:

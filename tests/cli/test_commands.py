@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.support import cli, run, wait_until
+from tests.support import cli, run, store_path, wait_until
 
 
 def refused(*arguments):
@@ -196,3 +196,22 @@ def test_a_wrong_command_is_one_line_and_the_version_is_shown():
         done = cli(*arguments, check=False)
         assert (done.returncode, done.stderr.count("\n"), "--help" in done.stderr) == (2, 1, True)
     assert cli("--version").stdout.startswith("shmarray 0.")
+
+
+def test_standard_output_is_written_to_and_never_replaced(tmp_path):
+    held = sa.full(2, 7, name="x")
+    (log := tmp_path / "log").write_bytes(b"kept")
+    with log.open("ab") as output:
+        subprocess.run([sys.executable, "-m", "shmarray", "get", "x", "-"], stdout=output, check=True)
+    assert log.read_bytes().startswith(b"kept")
+    subprocess.run([sys.executable, "-m", "shmarray", "put", "y", "-"], input=log.read_bytes()[4:], check=True)
+    assert sa.attach("y").tolist() == held.tolist()
+    cli("rm", "y")
+
+
+def test_one_damaged_value_does_not_hide_the_others():
+    held = sa.zeros(1, name="bad"), sa.zeros(1, name="good")
+    with (store_path() / "segments" / sa.info(held[0]).id).open("r+b") as file:
+        file.write(bytes(16))
+    done = cli("ls", check=False)
+    assert ("good" in done.stdout, "cannot read 'bad'" in done.stderr) == (True, True)

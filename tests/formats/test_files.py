@@ -91,6 +91,16 @@ def test_sparse_matrices_are_scipys(kind):
     assert sa.is_shared(ours)
 
 
+def test_only_what_scipy_wrote_is_a_matrix_and_its_indices_are_checked():
+    pytest.importorskip("scipy")
+    parts = {"data": np.ones(2), "indices": [0, 1], "indptr": [0, 1, 2], "shape": (2, 2), "format": "csr"}
+    for other in ({"labels": GRID}, {"format": "NCHW"}):
+        assert sa.load(io.BytesIO(written(np.savez, **parts | other))).keys() == (parts | other).keys()
+    for bad in ({"indptr": [0, 10**8, 0]}, {"indices": [0.0, 1.0]}, {"indices": [0, 9]}):
+        with pytest.raises(sa.FormatError, match="inconsistent"):
+            sa.load(io.BytesIO(written(np.savez, **parts | bad)))
+
+
 def test_safetensors_files_are_that_librarys(tmp_path):
     from safetensors.numpy import load_file, save
 
@@ -171,6 +181,8 @@ def test_streams_and_wrapped_files_load(tmp_path):
         sa.save(file, GRID)
     with gzip.open(tmp_path / "a.gz") as file:
         assert_same(sa.load(file), GRID)
+    with gzip.open(io.BytesIO((tmp_path / "a.gz").read_bytes()[:-20])) as file, pytest.raises(sa.FormatError):
+        sa.load(file)
 
 
 def test_names_versions_and_byte_order_for_torch():
@@ -187,15 +199,14 @@ def whole_files():
     return {
         **{format: saved(GRID, format) for format in ("npy", "dgl", "arrow")},
         **{format: saved({"a": GRID, "b": GRID}, format) for format in ("npz", "safetensors")},
-        "graphlearn": saved(GRID.ravel(), "graphlearn"),
+        "graphlearn": saved({"a": GRID.ravel()}, "graphlearn"),
     }
 
 
 def test_a_truncated_file_is_refused_before_anything_is_allocated():
     pytest.importorskip("pyarrow"), pytest.importorskip("google.protobuf")
-    for format, data in whole_files().items():
-        # A TensorValue's first two bytes are a whole one with no values.
-        for size in set(range(len(data))) - ({2} if format == "graphlearn" else set()):
+    for data in whole_files().values():
+        for size in range(len(data)):
             with pytest.raises(sa.FormatError):
                 sa.load(io.BytesIO(data[:size]), name="x")
     assert sa.stats().daemon_pid is None
@@ -235,6 +246,8 @@ def test_foreign_files_are_named_and_never_unpickled(tmp_path):
         ("empty", b""),
         ("begins with b'a,b", b"a,b\n1,2\n"),
         ("cut short", huge),
+        ("begins with", b"\n\nhello all\n"),
+        ("another archive", 2 * written(np.savez, a=GRID)),
     ]:
         (tmp_path / "x.npy").write_bytes(data)
         with pytest.raises(sa.FormatError, match=f"x.npy.*{cause}"):

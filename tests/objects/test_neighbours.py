@@ -55,6 +55,8 @@ def test_a_raw_segment_laid_out_as_dgls_goes_both_ways():
         raw[:4] = np.float32(7).tobytes()
     opened.close_fd()
     assert ours[0, 0] == 7
+    with pytest.raises(sa.MismatchError, match="has 24 bytes"):
+        sa.attach_posix(sa.posix_name(ours), 25, "u1")
 
 
 @pytest.mark.parametrize("fault", ["none", "daemon killed", "name removed"])
@@ -85,6 +87,6 @@ def test_memory_with_a_posix_name_is_still_held_in_transit_and_never_reused():
 
 
 def test_only_a_whole_shared_array_has_a_posix_name():
-    for array in (np.ones(3), sa.zeros(3)[1:], sa.zeros(3)[::-1], sa.share([np.ones(3)])[0]):
+    for array in (np.ones(3), sa.zeros(3)[1:], sa.zeros(3)[::-1], sa.zeros((2, 3)).T, sa.share([np.ones(3)])[0]):
         with pytest.raises(ValueError, match="only a"):
             sa.posix_name(array)
