@@ -1,21 +1,23 @@
 """Whether there is room for a new segment, and where: in the pool, in /dev/shm, or in the vault."""
 
 import errno
+import functools
 import heapq
 import os
 from collections.abc import Callable
 
 from shmarray._errors import StoreFullError
 from shmarray._os import limits, memory, procfs
-from shmarray._os.files import File
+from shmarray._os.files import Open
 from shmarray._store import protocol, settings, sizes, trailer
-from shmarrayd.pool import SMALLEST, Pool
+from shmarrayd.pool import SMALLEST, Pool, Spare
 from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
 
 # Left free in /dev/shm for other programs. Small segments may go further: a memfd costs a descriptor.
 _RESERVE = 8 << 20
 _RESERVE_FROM_SMALL = 1 << 20
+_WORTH_WAITING_FOR = 32 << 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
 
 
@@ -29,21 +31,22 @@ class Allocator:
         self._fixed = settings.fixed_capacity()
         self._measure()
 
-    def allocate(self, request: protocol.Create) -> tuple[str, File, int]:
+    def allocate(self, request: protocol.Create) -> tuple[str, Open, int]:
         """The id, a held file, and how many bytes at its start are warm."""
         charge = memory.round_up(request.charge or request.size, memory.PAGE)
         reusable = min(request.reusable, request.size - trailer.SMALLEST)
-        if reusable >= SMALLEST:
-            # What this client dropped a moment ago may be just what it needs.
+        if reusable >= _WORTH_WAITING_FOR:
+            # What this client dropped a moment ago may be just what it needs. Smaller ones take turns with a second.
             self._reaper.catch_up()
         self._admit(charge, request.room)
         if request.charge is not None:
             # It cannot move later, so it stays in /dev/shm only if that has room for a large one.
             request.overflow = request.overflow or not self._fits(min(request.size, self.capacity) // 4)
-        spare = self._pool.take(reusable, lambda spare: self._suits(request, spare.memory is not None, spare.committed))
+        spare = self._pool.take(reusable, functools.partial(self._suits, request)) if reusable >= SMALLEST else None
         overflow = self._must_overflow(request) if spare is None else spare.memory is not None
         warm = 0 if spare is None else min(spare.committed, reusable)
-        warm -= warm % (memory.HUGE_PAGE if warm >= memory.HUGE_PAGE else memory.PAGE)
+        # The end may keep its small pages only if no huge one is to take their place.
+        warm -= warm % (memory.HUGE_PAGE if warm // memory.HUGE_PAGE < reusable // memory.HUGE_PAGE else memory.PAGE)
         try:
             segment, file = self._segments.create(request.size, overflow, spare, warm)
         except OSError as error:
@@ -73,11 +76,11 @@ class Allocator:
         self._reaper.settle()
         self._pool.give_up()
 
-    def _suits(self, request: protocol.Create, spare_is_overflow: bool, committed: int) -> bool:
+    def _suits(self, request: protocol.Create, spare: Spare) -> bool:
         # A name in /dev/shm outlives the daemon, so a warm memfd is no reason to overflow.
-        if spare_is_overflow:
+        if spare.memory is not None:
             return request.overflow or not self._fits(request.size)
-        return not request.overflow and (request.size <= committed or self._fits(request.size - committed))
+        return not request.overflow and (request.size <= spare.committed or self._fits(request.size - spare.committed))
 
     def _must_overflow(self, request: protocol.Create) -> bool:
         if not request.overflow:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shmarray._os import limits, locks
-from shmarray._os.files import File
+from shmarray._os.files import Open
 from shmarray._store.directory import POOL, Directory
 from shmarrayd.loop import Loop
 
@@ -28,7 +28,7 @@ _SLOW_TO_FREE = 1 << 29
 class Spare(NamedTuple):
     # It is either that file in the directory, or this memfd.
     entry: str
-    memory: File | None
+    memory: Open | None
     committed: int
     expiry: float
 
@@ -39,13 +39,9 @@ class Pool:
         self._directory = directory
         self._spares: list[Spare] = []
         self._freeing: list[threading.Thread] = []
-        self.limit = 0
+        self.limit = self.nbytes = 0
         for entry in directory.entries(POOL):
             directory.remove(f"pool/{entry}")
-
-    @property
-    def nbytes(self) -> int:
-        return sum(spare.committed for spare in self._spares)
 
     @property
     def nbytes_in_directory(self) -> int:
@@ -55,8 +51,12 @@ class Pool:
     def descriptors(self) -> int:
         return sum(spare.memory is not None for spare in self._spares) + len(self._freeing)
 
-    def retire(self, segment: str, file: File, committed: int, overflow: bool) -> None:
+    def retire(self, segment: str, file: Open, committed: int, overflow: bool) -> None:
         """Take a condemned segment out of segments/, and take over `file`, the daemon's locked one."""
+        if 0 < committed < SMALLEST:
+            self._directory.remove(f"segments/{segment}")
+            file.close()
+            return
         spare = Spare(f"pool/{segment}", file if overflow else None, committed, time.monotonic() + _SECONDS)
         wanted = self._has_room_for(committed)
         # It leaves segments/ first, so that nobody opens it after the proof.
@@ -69,6 +69,7 @@ class Pool:
             if not overflow:
                 file.close()
             self._spares.append(spare)
+            self.nbytes += committed
             self._trim()
             return
         if wanted:
@@ -81,6 +82,7 @@ class Pool:
         for spare in sorted(fitting, key=lambda spare: (abs(spare.committed - wanted), -spare.expiry)):
             if suits(spare):
                 self._spares.remove(spare)
+                self.nbytes -= spare.committed
                 return spare
         return None
 
@@ -94,7 +96,7 @@ class Pool:
         while self._freeing:
             self._freeing.pop().join()
 
-    def _free(self, file: File) -> None:
+    def _free(self, file: Open) -> None:
         """Close an unlinked file."""
         if 512 * os.fstat(file.fileno()).st_blocks >= _SLOW_TO_FREE:
             thread = threading.Thread(target=file.close)
@@ -124,6 +126,7 @@ class Pool:
 
     def _discard_oldest(self) -> None:
         spare = self._spares.pop(0)
+        self.nbytes -= spare.committed
         try:
             file = spare.memory or self._directory.open(spare.entry)
         except FileNotFoundError:
@@ -132,7 +135,7 @@ class Pool:
         self._free(file)
 
 
-def _is_open_only_here(file: File) -> bool:
+def _is_open_only_here(file: Open) -> bool:
     """The kernel grants a write lease only if nobody else has the file open or mapped."""
     try:
         fcntl.fcntl(file.fileno(), fcntl.F_SETLEASE, fcntl.F_WRLCK)

@@ -36,7 +36,7 @@ class Reaper:
 
     def closed(self, segment: str, attempt: int = 0) -> None:
         """Somebody closed the segment, and its lock may be just about to go."""
-        if self._judge(segment) is Verdict.HELD and attempt < len(SECOND_LOOKS):
+        if self._judge(segment, just_closed=True) is Verdict.HELD and attempt < len(SECOND_LOOKS):
             self._doubtful.add(segment)
             look_again = functools.partial(self.closed, segment, attempt + 1)
             self._loop.call_at(segment, time.monotonic() + SECOND_LOOKS[attempt], look_again)
@@ -56,8 +56,8 @@ class Reaper:
             verdict = self._judge(segment)
         return verdict is not Verdict.DEAD
 
-    def _judge(self, segment: str) -> Verdict:
-        verdict, expiry, _, parts = self._segments.judge(segment)
+    def _judge(self, segment: str, *, just_closed: bool = False) -> Verdict:
+        verdict, expiry, _, parts = self._segments.judge(segment, just_closed=just_closed)
         if verdict is Verdict.HELD:
             return verdict
         self._doubtful.discard(segment)

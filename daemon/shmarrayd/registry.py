@@ -60,7 +60,9 @@ class Registry:
         catalog.drop_dangling(self._segments)
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
         self._allocator = Allocator(self._segments, self._pool, self._reaper, self._vault_has_room)
-        self._server = Server(loop, claim.directory, self._waiters, self._serve, self._most_clients)
+        self._server = Server(
+            loop, claim.directory, self._waiters, self._serve, self._most_clients, self._watcher.catch_up
+        )
 
     def run(self) -> None:
         log.info(

@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shmarray._os.files import File
+from shmarray._os.files import Open
 from shmarray._store import holds, posix, refcount, trailer
 from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
 from shmarray._store.refcount import Verdict
 from shmarrayd import vault
 from shmarrayd.pool import Pool, Spare
+
+_FLAGS = {"r": os.O_RDONLY, "r+": os.O_RDWR, "x+": os.O_RDWR | os.O_CREAT | os.O_EXCL}
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ class Judgement(NamedTuple):
 
 
 _HELD = Judgement(Verdict.HELD)
+_DEAD = Judgement(Verdict.DEAD)
 
 
 class Segments:
@@ -37,7 +40,8 @@ class Segments:
         # The memory that each counts for, and their sum.
         self.charges: dict[str, int] = {}
         self.nbytes = 0
-        self.vault: dict[str, File] = {}
+        self.vault: dict[str, Open] = {}
+        self._never_closed: set[str] = set()
         self._pool = pool
         self._removed = removed
         if lost := vault.forget(directory):
@@ -47,19 +51,19 @@ class Segments:
                 self.sizes[segment] = os.fstat(file.fileno()).st_size
                 self.charge(segment, trailer.charge(file.fileno()))
 
-    def create(self, size: int, overflow: bool, spare: Spare | None, warm: int) -> tuple[str, File]:
+    def create(self, size: int, overflow: bool, spare: Spare | None, warm: int) -> tuple[str, Open]:
         """A new segment, already held through the returned file. It keeps `warm` bytes of the spare."""
         segment = os.urandom(16).hex()
         entry = f"segments/{segment}"
         try:
-            if spare is None or overflow:
+            if overflow:
                 # Not by opening it: the close would be an event.
                 os.mknod(entry, 0o600, dir_fd=self.directory.fd)
-            else:
-                self.directory.move(spare.entry, entry)
-            if overflow:
                 self.vault[segment] = spare.memory if spare and spare.memory else vault.new_memory()
-            file = self.hold(segment)
+            elif spare is not None:
+                self.directory.move(spare.entry, entry)
+            file = self.open(segment, "r+" if overflow or spare else "x+")
+            refcount.hold_for_client(file.fileno())
             if spare is not None:
                 # Cuts off the old trailer.
                 os.ftruncate(file.fileno(), warm)
@@ -69,19 +73,20 @@ class Segments:
             self.vault.pop(segment, None)
             raise
         self.sizes[segment] = size
+        self._never_closed.add(segment)
         return segment, file
 
-    def hold(self, segment: str) -> File:
-        """A held file of a segment that was just made or judged live."""
+    def hold(self, segment: str) -> Open:
+        """A held file of a segment that was just judged live."""
         file = self.open(segment, "r+")
         refcount.hold_for_client(file.fileno())
         return file
 
-    def open(self, segment: str, mode: str = "r") -> File:
+    def open(self, segment: str, mode: str = "r") -> Open:
         """The file that has the segment's data, trailer and locks."""
         if segment in self.vault:
             return vault.reopen(self.vault[segment], mode)
-        return self.directory.open(f"segments/{segment}", mode)
+        return self.directory.open_segment(segment, _FLAGS[mode])
 
     def footer(self, segment: str) -> trailer.Footer | None:
         with self.open(segment) as file:
@@ -91,28 +96,34 @@ class Segments:
         with self.open(segment, "r+") as file:
             trailer.write_name(file.fileno(), self.sizes[segment], name, keep)
 
-    def judge(self, segment: str, *, start_clock: bool = False) -> Judgement:
+    def judge(self, segment: str, *, start_clock: bool = False, just_closed: bool = False) -> Judgement:
         """Find what keeps the segment, and remove it if nothing does."""
         if segment not in self.sizes:
-            return Judgement(Verdict.DEAD)
+            return _DEAD
         try:
-            # Read-only first: closing a writable file is the very event that brings us here.
-            with self.open(segment) as file:
-                if refcount.has_holder(file.fileno()):
-                    return _HELD
-                judgement, clock_due = self._survey(segment, file, start_clock)
-            if judgement.verdict is not Verdict.DEAD and not clock_due:
-                return judgement
+            # Most segments die at their first close.
+            if just_closed and segment in self._never_closed:
+                self._never_closed.remove(segment)
+            else:
+                # Read-only first: closing a writable file is the very event that brings us here.
+                with self.open(segment) as file:
+                    if refcount.has_holder(file.fileno()):
+                        return _HELD
+                    footer = trailer.read_footer(file.fileno(), self.sizes[segment])
+                judgement, clock_due = self._survey(segment, footer, start_clock)
+                if judgement is not _DEAD and not clock_due:
+                    return judgement
             file = self.open(segment, "r+")
         except FileNotFoundError:
             self._uncount(segment)
-            return Judgement(Verdict.DEAD)
+            return _DEAD
         if not refcount.shut_out_holders(file.fileno()):
             file.close()
             return _HELD
-        judgement, clock_due = self._survey(segment, file, start_clock)
-        if judgement.verdict is Verdict.DEAD:
-            return self._remove(segment, file)
+        footer = trailer.read_footer(file.fileno(), self.sizes[segment])
+        judgement, clock_due = self._survey(segment, footer, start_clock)
+        if judgement is _DEAD:
+            return self._remove(segment, file, footer)
         with file:
             if not clock_due:
                 return judgement
@@ -120,19 +131,19 @@ class Segments:
             trailer.write_idle_since(file.fileno(), self.sizes[segment], now)
             return judgement._replace(idle_since=now)
 
-    def _survey(self, segment: str, file: File, start_clock: bool) -> tuple[Judgement, bool]:
-        footer = trailer.read_footer(file.fileno(), self.sizes[segment])
+    def _survey(self, segment: str, footer: trailer.Footer | None, start_clock: bool) -> tuple[Judgement, bool]:
         verdict = refcount.survey(self.directory, segment, footer)
-        if footer is None or verdict is Verdict.DEAD:
+        if verdict is Verdict.DEAD:
+            return _DEAD, False
+        if footer is None:
             return Judgement(verdict), False
         keep = refcount.keep_of(self.directory, segment, footer)
         clock_due = not footer.idle_since and (start_clock or 0 < keep < trailer.FOREVER)
         return Judgement(verdict, refcount.expiry(footer, keep), footer.idle_since), clock_due
 
-    def _remove(self, segment: str, file: File) -> Judgement:
+    def _remove(self, segment: str, file: Open, footer: trailer.Footer | None) -> Judgement:
         size, overflow = self.sizes[segment], segment in self.vault
-        footer = trailer.read_footer(file.fileno(), size)
-        parts = trailer.read_refers(file.fileno(), size, footer) if footer else ()
+        parts = trailer.read_refers(file.fileno(), size, footer) if footer and footer.refers_to_others else ()
         if footer and footer.name and self.directory.resolve(footer.name) == segment:
             self.directory.remove(name_path(footer.name))
         # The footer is written last, so with it the data is known to be committed, unless it has holes by design.
@@ -146,6 +157,8 @@ class Segments:
         if footer and footer.adopts:
             links = map(holds.parse, self.directory.entries(HOLDS))
             parts = tuple(part for part, hold in links if hold == holds.PartOf(segment))
+        if not parts:
+            return _DEAD
         parts = tuple(part for part in parts if part in self.sizes)
         for part in parts:
             self.directory.remove(f"holds/{holds.PartOf(segment).entry(part)}")
@@ -158,5 +171,6 @@ class Segments:
     def _uncount(self, segment: str) -> None:
         del self.sizes[segment]
         self.nbytes -= self.charges.pop(segment)
+        self._never_closed.discard(segment)
         self._removed(segment)
         self.vault.pop(segment, None)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shmarray._errors import DaemonError, Error
 from shmarray._os import sockets
-from shmarray._os.files import File
+from shmarray._os.files import Open
 from shmarray._store import protocol
 from shmarray._store.directory import SOCKET, Directory
 from shmarrayd.loop import Loop
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 class Answer(NamedTuple):
     reply: protocol.Reply
-    files: tuple[File, ...] = ()
+    files: tuple[Open, ...] = ()
 
 
 class Wait(NamedTuple):
@@ -36,11 +36,13 @@ class Server:
         waiters: Waiters,
         serve: Callable[[protocol.Request], Answer | Wait],
         most_clients: Callable[[], int],
+        after_request: Callable[[], object],
     ) -> None:
         self._loop = loop
         self._waiters = waiters
         self._serve = serve
         self._most_clients = most_clients
+        self._after_request = after_request
         # The least recently heard comes first.
         self._clients: dict[socket.socket, None] = {}
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
@@ -83,7 +85,10 @@ class Server:
             return
         self._clients[client] = self._clients.pop(client)
         self._attempt(client, packet)
-        self._shed_clients()
+        # The client is now busy with the answer, so this costs it nothing.
+        self._after_request()
+        if len(self._clients) > 1:
+            self._shed_clients()
 
     def _attempt(self, client: socket.socket, packet: bytes) -> None:
         try:

@@ -6,7 +6,7 @@ trailer and the holders' locks are all on the memfd.
 
 import os
 
-from shmarray._os.files import File
+from shmarray._os.files import File, Open
 from shmarray._store import holds
 from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
 
@@ -18,11 +18,11 @@ def new_memory() -> File:
         return reopen(original, "r+")
 
 
-def path_of(memory: File) -> str:
+def path_of(memory: Open) -> str:
     return f"/proc/self/fd/{memory.fileno()}"
 
 
-def reopen(memory: File, mode: str) -> File:
+def reopen(memory: Open, mode: str) -> File:
     """Another open file of the same memory, with locks of its own."""
     return File(path_of(memory), mode)
 

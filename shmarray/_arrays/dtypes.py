@@ -61,6 +61,8 @@ def has_extension(dtype: DType) -> bool:
 
 
 def encode(dtype: DType) -> Spelling:
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        return dtype.str
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]
         titles = [field[2] if len(field) > 2 else None for field in fields]

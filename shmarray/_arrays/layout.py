@@ -1,6 +1,7 @@
 """Shapes, strides and dimension names, checked."""
 
 import ctypes
+import functools
 import math
 import operator
 import sys
@@ -40,6 +41,7 @@ def check_shape(shape: tuple[int, ...], itemsize: int) -> None:
         raise ValueError(f"the shape {shape} is too large for any address space")
 
 
+@functools.lru_cache(maxsize=256)
 def packed_strides(shape: tuple[int, ...], itemsize: int, fortran: bool = False) -> tuple[int, ...]:
     strides = []
     for length in shape if fortran else reversed(shape):

@@ -1,6 +1,7 @@
 """From a table entry to an array over shared memory, and from an array back to where it lies."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,9 @@ class _Borrowed(np.ndarray):
     value: Mapping
 
 
+_VIEWS = (np.ndarray, memoryview, memories.Foreign)
+
+
 class Place(NamedTuple):
     # The stored value that the array belongs to, and the segment that has its bytes. Often the same.
     value: Mapping
@@ -29,11 +33,20 @@ class Place(NamedTuple):
         return ArrayEntry(dtypes.encode(array.dtype), array.shape, array.strides, self.offset)
 
 
+def _measure(spelling: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[dtypes.DType, int, int]:
+    dtype = dtypes.decode(spelling)
+    # NumPy would take -1 for the rest of the buffer.
+    return dtype, *layout.extent(layout.integers(shape, "its shape"), strides, dtype.itemsize)
+
+
+_measure_once = functools.lru_cache(maxsize=256)(_measure)
+
+
 def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
-    dtype = dtypes.decode(entry.dtype)
     try:
-        low, high = layout.extent(entry.shape, entry.strides, dtype.itemsize)
-        if entry.offset + low < 0 or entry.offset + high > memory.descriptor.size or -1 in entry.shape:
+        measure: Any = _measure_once if type(entry.dtype) is str else _measure
+        dtype, low, high = measure(entry.dtype, entry.shape, entry.strides)
+        if entry.offset + low < 0 or entry.offset + high > memory.descriptor.size:
             raise ValueError(f"it lies outside the {memory.descriptor.size} bytes of its segment")
         owner: Mapping | _Borrowed = memory
         if value is not memory:
@@ -44,6 +57,8 @@ def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
         else:
             span = memories.bytes_at(memory.address, memory.descriptor.size, owner, memory.gpu.device)
             array = memories.array_over(span, entry.shape, dtype, entry.offset, entry.strides)
+    except FormatError:
+        raise
     except (ValueError, TypeError, OverflowError) as error:
         raise FormatError(f"a stored array's layout is damaged: {error}") from None
     if memory.mode == "r":
@@ -56,8 +71,10 @@ def locate(array: Array) -> Place | None:
     owner: object = array.base
     if owner is None:
         return None
+    if type(owner) is Mapping:
+        return Place(owner, owner, layout.address_of(array) - owner.address if array.size else 0)
     value = None
-    while isinstance(owner, np.ndarray | memoryview | memories.Foreign):
+    while isinstance(owner, _VIEWS):
         if type(owner) is _Borrowed:
             value = owner.value
         owner = owner.obj if isinstance(owner, memoryview) else owner.base

@@ -38,6 +38,13 @@ def not_found(store: Store, name: str) -> NotFoundError:
     )
 
 
+def if_plainly_live(store: Store, name: str, mode: Mode) -> Mapping | None:
+    """The usual case of `by_name`, in the fewest steps."""
+    if store.daemon_runs() and (directory := store.directory) and (segment := directory.resolve(name)):
+        return _without_daemon(store, segment, mode, False, name)
+    return None
+
+
 def by_name(store: Store, request: protocol.Find, mode: Mode, until: float) -> Mapping | File | None:
     """The value that `request` asks for; or the lock that entitles the caller to build it; or, at `until`, None."""
     segment = resolve(store, supervised(store), request.name)
@@ -56,7 +63,7 @@ def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapp
     mapping = find(segment, mode)
     if mapping is not None:
         return mapping
-    if supervised(store) is None:
+    if not store.daemon_runs() and supervised(store) is None:
         raise NotFoundError(f"the value {segment} is gone")
     mapping = _without_daemon(store, segment, mode, through_hold)
     return _adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
@@ -77,24 +84,25 @@ def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
         return map_segment(store, reply.id, descriptor, mode, file.fileno())
 
 
-def _without_daemon(store: Store, segment: str, mode: Mode, through_hold: bool = False) -> Mapping | None:
+def _without_daemon(
+    store: Store, segment: str, mode: Mode, through_hold: bool = False, found_as: str | None = None
+) -> Mapping | None:
     with fork_guard:
         mapping, directory = find(segment, mode), store.directory
         if mapping is not None or directory is None:
             return mapping
         try:
-            file = directory.open(f"segments/{segment}", "r+")
+            file = directory.open_segment(segment, os.O_RDWR)
         except FileNotFoundError:
             return None
         with file:
             fd = file.fileno()
-            if not refcount.looks_live(directory, segment, fd, through_hold=through_hold):
+            if not refcount.looks_live(directory, segment, fd, through_hold, found_as):
                 return None
-            status = refcount.become_holder(directory, segment, fd)
             # An empty file stands for memory that the daemon has.
-            if status is None or not status.st_size:
-                return None
-            return map_segment(store, segment, _read_held(fd, status.st_size), mode, fd)
+            if refcount.become_holder(directory, segment, fd) and (size := os.lseek(fd, 0, os.SEEK_END)):
+                return map_segment(store, segment, _read_held(fd, size), mode, fd)
+            return None
 
 
 def _read_held(fd: int, file_size: int) -> Descriptor:

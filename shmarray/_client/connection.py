@@ -2,7 +2,6 @@
 
 import math
 import os
-import select
 import socket
 import time
 
@@ -50,7 +49,7 @@ def ask(store: Store, request: protocol.Request, *, start: bool = True, until: f
                     return answer
                 answer = final
             if isinstance(request, protocol.Stop) and isinstance(answer[0], protocol.Done):
-                _wait_readable(connection.fileno(), deadline)
+                _wait_readable(connection, deadline)
             else:
                 reusable = True
         except (BrokenPipeError, ConnectionResetError):
@@ -74,17 +73,15 @@ def ensure_daemon(store: Store) -> None:
     ask(store, protocol.Status())
 
 
-def _wait_readable(fd: int, until: float) -> bool:
-    poller = select.poll()
-    poller.register(fd, select.POLLIN)
-    while not poller.poll(1000 * min(max(until - time.monotonic(), 0.0), _LONGEST_POLL)):
+def _wait_readable(connection: sockets.Socket, until: float) -> bool:
+    while not connection.poll(1000 * min(max(until - time.monotonic(), 0.0), _LONGEST_POLL)):
         if time.monotonic() >= until:
             return False
     return True
 
 
 def _receive(connection: sockets.Socket, until: float) -> Answer | None:
-    if not _wait_readable(connection.fileno(), until):
+    if not _wait_readable(connection, until):
         return None
     packet, files = sockets.receive(connection, protocol.MAX_MESSAGE)
     if not packet:

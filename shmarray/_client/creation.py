@@ -3,7 +3,6 @@
 import errno
 import math
 import mmap
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -51,52 +50,42 @@ def create(
 ) -> tuple[Mapping, T]:
     """A new segment, held, committed and published. It is refused at once if its name is taken.
 
-    `finish` completes the data, and may shorten the descriptor. The caller must hold what `value` refers to.
+    `finish` completes the data, and may shorten an object's descriptor. The caller must hold what `value` refers to.
     `zeroed` is for host memory, and `classic` for a GPU's.
     """
-    tail_size, claim = len(trailer.build(value)), None if naming.replace else naming.name
-    for attempts_left in reversed(range(_ATTEMPTS)):
+    name, keep, replace = naming
+    tail, claim, attempts_left = trailer.build(value, name, keep), None if replace else name, _ATTEMPTS
+    while True:
         if value.gpu is None:
-            file, mapping = _allocate_on_host(store, value, claim, pieces, zeroed, tail_size)
+            request = protocol.Create(value.size + len(tail), claim, 0 if zeroed else value.size)
+            file, mapping = _allocate_on_host(store, request, value, tail, pieces)
         else:
-            file, mapping = _allocate_on_gpu(store, value, claim, classic, tail_size)
+            file, mapping = _allocate_on_gpu(store, value, claim, classic, tail)
         with file:
             result = finish(mapping)
-            write_all(file.fileno(), trailer.build(value, naming.name, naming.keep, tail_size), value.size)
+            if value.pickle is not None:
+                write_all(file.fileno(), trailer.build(value, name, keep, len(tail)), value.size)
         # After the trailer, which is how the daemon finds these holds again.
         for part in value.refers:
             add_hold(store, part, holds.PartOf(mapping.id))
         try:
-            publish(mapping, naming)
-            break
+            if name is not None:
+                publish(mapping, naming)
+            return mapping, result
         except NotFoundError:
             # It was in the vault, and the daemon died meanwhile.
             del mapping, result
-            if not attempts_left:
+            if not (attempts_left := attempts_left - 1):
                 raise
-    return mapping, result
-
-
-def _allocate_on_host(
-    store: Store, value: Descriptor, claim: str | None, pieces: Sequence[pages.Piece], zeroed: bool, tail_size: int
-) -> tuple[File, Mapping]:
-    size = value.size + tail_size
-    request = protocol.Create(size, claim, 0 if zeroed else value.size, room=_room_if_short(store, size))
-
-    def fill(file: File, mapping: Mapping, warm: int) -> None:
-        pages.commit(file, mapping, pieces, warm)
-        os.posix_fallocate(file.fileno(), value.size, tail_size)
-
-    return _allocate(store, request, value, fill)
 
 
 def _allocate_on_gpu(
-    store: Store, value: Descriptor, claim: str | None, classic: bool, tail_size: int
+    store: Store, value: Descriptor, claim: str | None, classic: bool, tail: bytes
 ) -> tuple[File, Mapping]:
     assert value.gpu is not None
     worker = launch.gpu_worker_command(), launch.gpu_worker_environment()
     while True:
-        made, (hold,) = ask(store, protocol.Create(value.size + tail_size, claim, overflow=True, charge=tail_size))
+        made, (hold,) = ask(store, protocol.Create(value.size + len(tail), claim, overflow=True, charge=len(tail)))
         assert isinstance(made, protocol.Held)
         request = protocol.Allocate(made.id, value.gpu.uuid, value.size or 1, *worker, classic)
         try:
@@ -107,6 +96,7 @@ def _allocate_on_gpu(
         if not isinstance(held, protocol.Held):
             raise CudaError(f"{value.gpu.uuid} gave no memory within {_GPU_SECONDS:g} s; see `nvidia-smi`")
         try:
+            write_all(files[0].fileno(), tail, value.size)
             return files[0], map_gpu_segment(store, held, value, "r+", files)
         except BaseException:
             for file in files:
@@ -117,12 +107,8 @@ def _allocate_on_gpu(
 def create_growing(store: Store, value: Descriptor) -> Mapping:
     """A new segment of which only the first page is committed."""
     tail = trailer.build(value)
-
-    def fill(file: File, mapping: Mapping, _: int) -> None:
-        pages.commit_more(file, mapping, 0, memory.PAGE)
-        write_all(file.fileno(), tail, value.size)
-
-    file, mapping = _allocate(store, protocol.Create(value.size + len(tail), charge=2 * memory.PAGE), value, fill)
+    request = protocol.Create(value.size + len(tail), charge=2 * memory.PAGE)
+    file, mapping = _allocate_on_host(store, request, value, tail, ())
     file.close()
     return mapping
 
@@ -146,15 +132,22 @@ def grow(mapping: Mapping, committed: int, wanted: int) -> int:
     return wanted
 
 
-def _allocate(
-    store: Store, request: protocol.Create, value: Descriptor, fill: Callable[[File, Mapping, int], None]
+def _allocate_on_host(
+    store: Store, request: protocol.Create, value: Descriptor, tail: bytes, pieces: Sequence[pages.Piece]
 ) -> tuple[File, Mapping]:
     while True:
         reply, (file,) = ask(store, request)
         assert isinstance(reply, protocol.Held)
+        # Only now, since warm pages take no more memory. The daemon words the refusal.
+        if request.room is None and not value.grows:
+            request.room = _room_if_short(store, request.size - reply.warm)
+            if request.room is not None and request.room < request.size - reply.warm:
+                file.close()
+                continue
         try:
             mapping = map_segment(store, reply.id, value, "r+", file.fileno())
-            fill(file, mapping, reply.warm)
+            pages.commit(file, mapping, 0, memory.PAGE if value.grows else value.size, pieces, reply.warm)
+            write_all(file.fileno(), tail, value.size)
             return file, mapping
         except OSError as error:
             file.close()

@@ -72,6 +72,8 @@ class _KnownToTheDriver(Mapping):
 _by_id: dict[tuple[str, Mode], weakref.ref[Mapping]] = {}
 _addresses: list[int] = []
 _by_address: dict[int, weakref.ref[Mapping]] = {}
+# Not yet in those two: few mappings are ever looked for by address.
+_unsorted: list[weakref.ref[Mapping]] = []
 _clean_at = 64
 
 
@@ -85,6 +87,8 @@ def find(segment: str, mode: Mode) -> Mapping | None:
 
 def containing(address: int) -> Mapping | None:
     with fork_guard:
+        if _unsorted:
+            _sort()
         index = bisect.bisect_right(_addresses, address)
         mapping = _by_address[_addresses[index - 1]]() if index else None
     if mapping is None or address >= mapping.address + max(mapping.descriptor.size, 1) or gc.is_finalized(mapping):
@@ -94,9 +98,8 @@ def containing(address: int) -> Mapping | None:
 
 def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int) -> Mapping:
     """Map a held file. The mapping then carries the hold, and the descriptor may be closed."""
-    length = memory.round_up(descriptor.size or 1, memory.PAGE)
-    mapping = _map(store, segment, descriptor, mode, fd, length)
-    _register(mapping, length)
+    mapping = _map(store, segment, descriptor, mode, fd, descriptor.size or 1)
+    _register(mapping)
     return mapping
 
 
@@ -111,18 +114,20 @@ def map_gpu_segment(
     mapping.gpu = gpus.open_memory(descriptor.gpu, held, files[1:], writable=mode == "r+")
     mapping.undo_before_unmapping(mapping.gpu.close)
     mapping.address = mapping.gpu.address
-    _register(mapping, held.device_size)
+    _register(mapping)
     return mapping
 
 
 def _map(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, length: int) -> Mapping:
-    # Huge pages are used only where the address is aligned, in every process.
-    alignment = memory.HUGE_PAGE if length >= memory.HUGE_PAGE else memory.PAGE
     try:
-        mapping = Mapping(-1, length + alignment - memory.PAGE, memory.RESERVATION)
-        reserved = memory.address_of(mapping)
-        mapping.start = -reserved % alignment
-        mapping.address = reserved + mapping.start
+        if length < memory.HUGE_PAGE:
+            mapping = Mapping(-1, length, memory.RESERVATION)
+            mapping.start, mapping.address = 0, memory.address_of(mapping)
+        else:
+            # Huge pages are used only where the address is aligned, in every process.
+            mapping = Mapping(-1, length + memory.HUGE_PAGE - memory.PAGE, memory.RESERVATION)
+            mapping.start = -memory.address_of(mapping) % memory.HUGE_PAGE
+            mapping.address = memory.address_of(mapping) + mapping.start
         # "r" is private too, so that a library that ignores the read-only flag harms nobody.
         memory.map_over(mapping.address, length, fd, memory.SHARED if mode == "r+" else memory.COPY_ON_WRITE)
     except OSError as error:
@@ -130,34 +135,46 @@ def _map(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int
             raise _cannot_map(length) from None
         raise
     mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
-    mapping.mode, mapping.anchors, mapping.export_flag, mapping.gpu = mode, None, None, None
+    mapping.mode = mode
+    mapping.anchors = mapping.export_flag = mapping.gpu = None
     return mapping
 
 
-def _register(mapping: Mapping, length: int) -> None:
-    reference, address = weakref.ref(mapping), mapping.address
+def _register(mapping: Mapping) -> None:
+    reference = weakref.ref(mapping)
     with fork_guard:
-        if len(_by_address) + len(_by_id) > _clean_at:
+        if len(_unsorted) > _clean_at:
             _clean()
-        _by_address[address] = reference
-        # Whatever began inside this range has been unmapped.
-        first = bisect.bisect_left(_addresses, address)
-        _addresses[first : bisect.bisect_left(_addresses, address + length, first)] = (address,)
+        _unsorted.append(reference)
         if mapping.mode != "c":
             _by_id[mapping.id, mapping.mode] = reference
 
 
+def _sort() -> None:
+    for reference in _unsorted:
+        if (mapping := reference()) is not None:
+            start, stop = mapping.address, mapping.address + (mapping.descriptor.size or 1)
+            _by_address[start] = reference
+            # Whatever began inside this range has been unmapped.
+            first = bisect.bisect_left(_addresses, start)
+            _addresses[first : bisect.bisect_left(_addresses, stop, first)] = (start,)
+    _unsorted.clear()
+    if len(_by_address) + len(_by_id) > 4 * _clean_at:
+        _clean()
+
+
 def _clean() -> None:
     global _addresses, _by_address, _by_id, _clean_at
+    _unsorted[:] = [reference for reference in _unsorted if reference() is not None]
     _addresses = [address for address in _addresses if _by_address[address]() is not None]
     _by_address = {address: _by_address[address] for address in _addresses}
     _by_id = {key: reference for key, reference in _by_id.items() if reference() is not None}
-    _clean_at = 2 * (len(_by_address) + len(_by_id)) + 64
+    _clean_at = 2 * (len(_by_address) + len(_unsorted)) + 64
 
 
 def _keep_child_from_driver() -> None:
     if cuda_driver.was_inherited():
-        for reference in list(_by_address.values()):
+        for reference in [*_by_address.values(), *_unsorted]:
             if (mapping := reference()) is not None:
                 mapping.undo_before_unmapping(None)
 

@@ -29,23 +29,23 @@ class Piece(NamedTuple):
     owner: object
 
 
-def commit(file: File, mapping: Mapping, pieces: Sequence[Piece], warm: int) -> None:
-    """Commit the data past its first `warm` bytes, and copy in `pieces`, which are in order and apart."""
-    _commit(file, mapping, 0, mapping.descriptor.size, pieces, warm)
-
-
 def commit_more(file: File, mapping: Mapping, start: int, stop: int) -> None:
     """Commit a range that nobody has touched."""
     aligned = min(memory.round_up(start, memory.HUGE_PAGE), stop)
     _write_small_pages(file, start, aligned, ())
-    _commit(file, mapping, aligned, stop, (), 0)
+    commit(file, mapping, aligned, stop, (), 0)
 
 
-def _commit(file: File, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int) -> None:
-    huge = memory.HUGE_PAGE
-    if end - begin < huge:
+def commit(file: File, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int) -> None:
+    """Commit a range, of which `warm` bytes are so already, and copy in `pieces`, which are in order and apart."""
+    if end - begin < memory.HUGE_PAGE:
         _write_small_pages(file, begin, end, pieces)
-        return
+    else:
+        _commit_huge_pages(file, mapping, begin, end, pieces, warm)
+
+
+def _commit_huge_pages(file: File, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int) -> None:
+    huge = memory.HUGE_PAGE
     threads = parallel.thread_count(end - begin)
     ends = [piece.offset + piece.size for piece in pieces]
     warm -= warm % huge

@@ -20,6 +20,8 @@ from shmarray._os.files import fork_guard
 
 _CAPTURE_POLL = 0.01
 
+is_in_use = False
+
 
 class _Worker:
     """A thread that starts with its first use, and handles what is put in `items` in order."""
@@ -30,6 +32,8 @@ class _Worker:
         self._name, self._handle = name, handle
 
     def start(self) -> None:
+        global is_in_use
+        is_in_use = True
         with fork_guard:
             if self.thread is None:
                 thread = threading.Thread(target=self._run, name=self._name, daemon=True)

@@ -15,6 +15,7 @@ class Store:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self.raw_path = os.fsencode(path)
         self.label = repr(os.path.basename(path).split("-", 2)[-1])
         # As of the last `daemon_runs`. None if the store does not exist.
         self.directory: Directory | None = None
@@ -62,7 +63,9 @@ class Store:
 
 
 _by_path: dict[str, Store] = {}
-_by_settings: dict[tuple[str | None, str | None, int], Store] = {}
+_by_settings: dict[tuple[bytes | None, bytes | None, int], Store] = {}
+# The dict behind `os.environ`, whose own `get` would take a tenth of an attach.
+_setting = vars(os.environ)["_data"].get
 
 
 def at(path: str) -> Store:
@@ -78,11 +81,12 @@ def at(path: str) -> Store:
 
 def current() -> Store:
     """The store that the environment selects now. Every call begins here."""
-    releaser.settle()
-    key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
+    if releaser.is_in_use:
+        releaser.settle()
+    key = _setting(b"SHMARRAY_DIR"), _setting(b"SHMARRAY_STORE"), os.geteuid()
     store = _by_settings.get(key)
     if store is None:
-        store = _by_settings[key] = at(settings.store_path(key[0], key[1]))
+        store = _by_settings[key] = at(settings.store_path(os.getenv("SHMARRAY_DIR"), os.getenv("SHMARRAY_STORE")))
     return store
 
 

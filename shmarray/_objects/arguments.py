@@ -9,8 +9,12 @@ from shmarray._store import names
 
 Keep = bool | timedelta
 
+_UNNAMED = Naming()
+
 
 def naming(name: str | None, keep: Keep, replace: bool = False) -> Naming:
+    if name is None and keep is False and not replace:
+        return _UNNAMED
     seconds = keep_seconds(keep)
     if name is not None:
         names.encode(name)

@@ -27,9 +27,11 @@ def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0, newer_tha
     wait for the name: 0 raises `NotFoundError` at once, and None waits for ever. With `newer_than`, a held object
     or an `Info.id`, only a value that has replaced that one will do.
     """
-    names.encode(name)
     arguments.check_mode(mode)
-    seconds, store = arguments.timeout_seconds(timeout), stores.current()
+    seconds, store = 0.0 if timeout == 0 else arguments.timeout_seconds(timeout), stores.current()
+    if newer_than is None and (mapping := attachment.if_plainly_live(store, name, mode)) is not None:
+        return values.rebuild(mapping)
+    names.encode(name)
     old = None if newer_than is None else _id_of(newer_than)
     found = attachment.by_name(store, protocol.Find(name, seconds > 0, old), mode, time.monotonic() + seconds)
     if isinstance(found, Mapping):

@@ -1,7 +1,6 @@
 """`Ref`: a reference that any pickler carries."""
 
 import io
-import os
 import pickle
 from datetime import timedelta
 from typing import Any, Literal
@@ -35,7 +34,7 @@ class _WholeValue:
         self._value = value
 
     def __reduce__(self) -> Any:
-        return _rebuild, (os.fsencode(self._value.store.path), self._value.id, self._value.mode)
+        return _rebuild, (self._value.store.raw_path, self._value.id, self._value.mode)
 
 
 def _rebuild(path: bytes, value: str, mode: Mode) -> Any:

@@ -15,6 +15,7 @@ from shmarray._client import anchors, catalog, creation
 from shmarray._client import store as stores
 from shmarray._client.creation import Naming
 from shmarray._client.mapping import Mapping
+from shmarray._client.pages import Piece
 from shmarray._client.store import Store
 from shmarray._errors import PrivateCopyWarning
 from shmarray._objects import arguments, packing, placing, values
@@ -63,6 +64,9 @@ def put(
     device: object = None,
 ) -> tuple[Mapping, Any]:
     """The stored value, and the twin."""
+    is_one_run = type(obj) is np.ndarray and obj.flags.c_contiguous and obj.size and obj.ndim <= layout.MAX_DIMENSIONS
+    if is_one_run and device is None and dims is None and places.locate(obj) is None:
+        return _store_private_array(store, obj, naming, version)
     if isinstance(obj, np.generic) or KINDS[type(obj)] is Kind.ARRAY:
         obj = np.asarray(obj)
         dtypes.encode(obj.dtype)
@@ -99,6 +103,16 @@ def put(
         if suffices and creation.publish(place.value, naming):
             return place.value, cupy_arrays.for_user(array) if packed.type == packing.ARRAY else obj
     return _store_new(store, obj, packed, found, naming, version, dims, targets[0] if place is None else None)
+
+
+def _store_private_array(store: Store, array: Array, naming: Naming, version: str | None) -> tuple[Mapping, Array]:
+    """The usual case of `_store_new`, in the fewest steps."""
+    size, strides = array.nbytes, layout.packed_strides(array.shape, array.itemsize)
+    descriptor = values.describe(
+        packing.ARRAY, [ArrayEntry(dtypes.encode(array.dtype), array.shape, strides)], size, size
+    )
+    descriptor.version = version
+    return creation.create(store, descriptor, naming, [Piece(0, layout.address_of(array), size, array)], values.rebuild)
 
 
 def _same_layout(entry: ArrayEntry, place: places.Place, array: Array) -> bool:

@@ -1,5 +1,6 @@
 """Pickling shared arrays by reference. Each message has one ticket for each stored value that it mentions."""
 
+import functools
 import os
 import pickle
 import sys
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import cupy_arrays, places
+from shmarray._arrays import cupy_arrays, dtypes, places
 from shmarray._arrays.layout import Array
 from shmarray._client import attachment, tickets
 from shmarray._client import store as stores
@@ -19,6 +20,7 @@ from shmarray._objects.kinds import KINDS, Kind
 from shmarray._store.descriptor import ArrayEntry
 
 _MESSAGE = "_shmarray_message"
+_OUR_ARRAYS = (Kind.ARRAY, Kind.ON_GPU)
 
 
 class _Segments:
@@ -28,8 +30,7 @@ class _Segments:
         self.value, self.memory, self.ticket = value, memory, ticket
 
     def __reduce__(self) -> Any:
-        store = os.fsencode(self.memory.store.path)
-        return _attach, (store, self.value.id, self.memory.id, self.memory.mode, self.ticket)
+        return _attach, (self.memory.store.raw_path, self.value.id, self.memory.id, self.memory.mode, self.ticket)
 
 
 class Message:
@@ -41,7 +42,7 @@ class Message:
 
     def reduce(self, obj: Any, kind: Kind) -> Any:
         """NotImplemented for whatever has no shared bytes, which so pickles as it always did."""
-        if kind in (Kind.ARRAY, Kind.ON_GPU):
+        if kind in _OUR_ARRAYS:
             return self._reduce_array(obj)
         if kind is Kind.CUPY:
             array = cupy_arrays.from_user(obj)
@@ -64,19 +65,13 @@ class Message:
         place = places.locate_unmodified(array)
         if place is None:
             return NotImplemented
-        entry, key = place.entry(array), (id(place.value), id(place.memory))
+        key = id(place.value), id(place.memory)
         if key not in self.segments:
             place.memory.note_export()
             ticket = tickets.issue(place.value) if self._with_tickets else None
             self.segments[key] = _Segments(place.value, place.memory, ticket)
-        return _array, (
-            self.segments[key],
-            entry.dtype,
-            entry.shape,
-            entry.strides,
-            entry.offset,
-            array.flags.writeable,
-        )
+        spelling = dtypes.encode(array.dtype)
+        return _array, (self.segments[key], spelling, array.shape, array.strides, place.offset, array.flags.writeable)
 
 
 def _has_shared_bytes(obj: Any, kind: Kind) -> bool:
@@ -106,8 +101,13 @@ def _reduce_storage(obj: Any, kind: Kind) -> Any:
     )
 
 
+@functools.lru_cache(maxsize=16)
+def _store_at(path: bytes) -> stores.Store:
+    return stores.at(os.fsdecode(path))
+
+
 def attach_value(path: bytes, value: str, mode: Mode, ticket: str | None) -> Mapping:
-    store = stores.at(os.fsdecode(path))
+    store = _store_at(path)
     try:
         return attachment.by_id(store, value, mode, through_hold=ticket is not None)
     except NotFoundError:
@@ -153,11 +153,15 @@ def teach(pickler_class: Any) -> None:
         return
     earlier: Callable[[Any, Any], Any] | None = getattr(pickler_class, "reducer_override", None)
     plain_dump = pickler_class.dump
-    other, array = Kind.OTHER, Kind.ARRAY
+    other, array, ndarray = Kind.OTHER, Kind.ARRAY, np.ndarray
 
     def reducer_override(pickler: Any, obj: Any) -> Any:
         kind = KINDS[type(obj)]
-        if kind is not other and (kind is not array or obj.base is not None):
+        # Private arrays, and views of them, are let through in the fewest steps.
+        if kind is not other and (
+            kind is not array
+            or ((base := obj.base) is not None and (type(base) is not ndarray or base.base is not None))
+        ):
             if pickler._shmarray_message is None:
                 pickler._shmarray_message = Message(with_tickets=True)
             if (reduced := pickler._shmarray_message.reduce(obj, kind)) is not NotImplemented:

@@ -43,6 +43,9 @@ def pickle_of(value: Mapping) -> bytes | None:
 
 def rebuild(value: Mapping) -> Any:
     """The object that a mapped value stands for."""
+    stored = value.descriptor
+    if stored.type == packing.ARRAY and not (stored.refers or stored.pickle or stored.gpu) and len(stored.arrays) == 1:
+        return places.array_at(value, value, stored.arrays[0])
     parts = [attachment.by_id(value.store, part, value.mode, through_hold=True) for part in value.descriptor.refers]
     return packing.unpack(value.descriptor.type, leaves_of(value, parts), pickle_of(value))
 

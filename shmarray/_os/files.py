@@ -7,8 +7,10 @@ to `close_in_children`.
 
 import io
 import os
+import select
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -21,6 +23,16 @@ class File(io.FileIO):
     """An unbuffered file that closes silently when dropped."""
 
     __del__ = io.FileIO.close
+
+
+# The cheapest object that closes a descriptor when dropped; it takes any. A `File` costs a sixth of an attach.
+Handle = select.epoll
+Open = File | Handle
+
+
+def open_handle(path: str, flags: int, opener: Callable[[str, int], int]) -> Handle:
+    # Chained in C, so that no KeyboardInterrupt comes between the open and its owner.
+    return next(map(Handle.fromfd, map(opener, (path,), (flags,))))
 
 
 fork_guard = threading.RLock()

@@ -1,7 +1,9 @@
 """How much memory the machine and this process's cgroups have to give."""
 
 import ctypes
+import functools
 import os
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,8 +38,9 @@ def _lines(path: str, separator: str | None = None, most: int = -1) -> list[list
 
 
 def machine_memory(proc: str = "/proc") -> Memory:
-    rows = {row[0]: int(row[1]) * 1024 for row in _lines(f"{proc}/meminfo")}
-    return Memory(rows["MemTotal:"], rows.get("MemAvailable:", rows["MemFree:"]))
+    with File(f"{proc}/meminfo") as file:
+        rows = dict(re.findall(rb"Mem(\w+): *(\d+)", file.read(256)))
+    return Memory(1024 * int(rows[b"Total"]), 1024 * int(rows.get(b"Available", rows[b"Free"])))
 
 
 def cgroup_memory(proc: str = "/proc") -> Memory | None:
@@ -66,6 +69,13 @@ def _cgroup_folders(proc: str) -> Iterator[tuple[str, _Files]]:
         groups = _lines(f"{proc}/self/cgroup", ":", 2)
     except OSError:
         return
+    yield from _folders_of(proc, tuple(map(tuple, groups)))
+
+
+@functools.lru_cache(maxsize=1)
+def _folders_of(proc: str, groups: tuple[tuple[str, ...], ...]) -> list[tuple[str, _Files]]:
+    """Remembered while the process stays in its cgroups, since the table of mounts is slow to read."""
+    folders = []
     paths = {controller: path for _, controllers, path in groups for controller in controllers.split(",")}
     for row in _lines(f"{proc}/self/mountinfo"):
         root, mount_point, kind, options = row[3], row[4], row[row.index("-") + 1], row[-1].split(",")
@@ -78,4 +88,5 @@ def _cgroup_folders(proc: str) -> Iterator[tuple[str, _Files]]:
         # A container sees its own cgroup as the root of the mount.
         steps = [step for step in os.path.relpath(path, root).split("/") if step != "."]
         for depth in range(1 if ".." in steps else len(steps) + 1):
-            yield os.path.join(mount_point, *steps[:depth]), files
+            folders.append((os.path.join(mount_point, *steps[:depth]), files))
+    return folders

@@ -1,6 +1,7 @@
 """Open-file-description locks on single bytes. Such a lock lasts until its open file is closed and unmapped."""
 
 import fcntl
+import functools
 import os
 import struct
 
@@ -13,23 +14,27 @@ _F_OFD_GETLK = 36
 _F_OFD_SETLK = 37
 _F_OFD_SETLKW = 38
 _FLOCK = struct.Struct("hhqqi0q")
+_KIND = struct.Struct("h").unpack_from
+
+
+@functools.lru_cache(maxsize=64)
+def _request(kind: int, byte: int) -> bytes:
+    return _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0)
 
 
 def try_lock(fd: int, kind: int, byte: int = 0) -> bool:
     """Take the lock unless another open file's lock is in the way."""
     try:
-        fcntl.fcntl(fd, _F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+        fcntl.fcntl(fd, _F_OFD_SETLK, _request(kind, byte))
     except (BlockingIOError, PermissionError):
         return False
     return True
 
 
 def wait_for_lock(fd: int, kind: int, byte: int) -> None:
-    fcntl.fcntl(fd, _F_OFD_SETLKW, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+    fcntl.fcntl(fd, _F_OFD_SETLKW, _request(kind, byte))
 
 
 def probe(fd: int, byte: int = 0) -> int:
     """The kind of lock that other open files have on the byte, without taking one."""
-    answer = fcntl.fcntl(fd, _F_OFD_GETLK, _FLOCK.pack(EXCLUSIVE, os.SEEK_SET, byte, 1, 0))
-    kind: int = _FLOCK.unpack(answer)[0]
-    return kind
+    return _KIND(fcntl.fcntl(fd, _F_OFD_GETLK, _request(EXCLUSIVE, byte)))[0]  # type: ignore[no-any-return]

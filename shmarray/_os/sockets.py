@@ -3,8 +3,10 @@
 import _socket
 import errno
 import os
+import select
 import socket
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from shmarray._os.files import File, close_in_children, fork_guard
@@ -19,6 +21,8 @@ class Socket(_socket.socket):
     """Closes silently when dropped."""
 
     __del__ = _socket.socket.close
+    # Waits that many milliseconds for something to read.
+    poll: Callable[[float], object]
 
 
 def new_socket() -> Socket:
@@ -27,6 +31,9 @@ def new_socket() -> Socket:
         connection = Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         close_in_children(connection)
     connection.setblocking(False)
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    connection.poll = poller.poll
     return connection
 
 

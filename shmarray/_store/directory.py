@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable
 
 from shmarray._errors import DaemonError
-from shmarray._os.files import File
+from shmarray._os.files import File, Handle, open_handle
 from shmarray._store import names
 
 SEGMENTS = "segments"
@@ -53,6 +53,9 @@ class Directory:
     def open(self, entry: str | bytes, mode: str = "r") -> File:
         return File(entry, mode, opener=self._opener)
 
+    def open_segment(self, segment: str, flags: int) -> Handle:
+        return open_handle(f"segments/{segment}", flags, self._opener)
+
     def short_path(self, entry: str) -> str:
         """A path for calls that take no directory descriptor. It fits a socket address's 108 bytes."""
         return f"/proc/self/fd/{self.fd}/{entry}"
@@ -78,7 +81,7 @@ class Directory:
     def resolve(self, name: str) -> str | None:
         """The id that `name` points at, live or not."""
         try:
-            return os.readlink(name_path(name), dir_fd=self.fd).decode()
+            return os.readlink(b"names/" + names.encode(name), dir_fd=self.fd).decode()
         except FileNotFoundError:
             return None
 

@@ -1,5 +1,6 @@
 """The kinds of hold, and how each is spelt under holds/: `<id>.<kind>.<details>`."""
 
+import functools
 import math
 import os
 from typing import NamedTuple
@@ -16,8 +17,12 @@ class Ticket(NamedTuple):
     guardians: tuple[tuple[int, int], ...]
 
     def entry(self, segment: str) -> str:
-        guardians = ".".join(f"{pid}-{started}" for pid, started in self.guardians)
-        return f"{segment}.ticket.{self.nonce}.{self.pid_namespace}.{guardians}"
+        return f"{segment}.ticket.{self.nonce}.{self.pid_namespace}.{_spell(self.guardians)}"
+
+
+@functools.lru_cache(maxsize=1)
+def _spell(guardians: tuple[tuple[int, int], ...]) -> str:
+    return ".".join(f"{pid}-{started}" for pid, started in guardians)
 
 
 class PartOf(NamedTuple):

@@ -1,5 +1,7 @@
 """What a name may be, and how it is spelt as a file name."""
 
+import functools
+
 MAX_BYTES = 200
 
 # The prefix makes "." and ".." ordinary; "/" becomes a character that no name may contain.
@@ -11,6 +13,11 @@ def encode(name: str) -> bytes:
     """The file name for `name`. Raises TypeError or ValueError if it is no valid name."""
     if not isinstance(name, str):
         raise TypeError(f"a name must be a str, not {type(name).__name__}")
+    return _encode(name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode(name: str) -> bytes:
     try:
         raw = name.encode()
     except UnicodeEncodeError:

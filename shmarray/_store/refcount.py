@@ -53,34 +53,33 @@ def expiry(footer: trailer.Footer, keep: float) -> float:
     return (footer.idle_since or time.monotonic()) + keep
 
 
-def _is_kept(directory: Directory, segment: str, footer: trailer.Footer | None) -> bool:
-    keep = keep_of(directory, segment, footer)
-    return footer is not None and keep > 0 and time.monotonic() < expiry(footer, keep)
+def _is_kept(directory: Directory, segment: str, footer: trailer.Footer | None, found_as: str | None = None) -> bool:
+    if footer is None or not footer.keep:
+        return False
+    keep = footer.keep if found_as is not None and found_as == footer.name else keep_of(directory, segment, footer)
+    return keep == trailer.FOREVER or (keep > 0 and time.monotonic() < expiry(footer, keep))
 
 
-def looks_live(directory: Directory, segment: str, fd: int, *, through_hold: bool = False) -> bool:
+def looks_live(
+    directory: Directory, segment: str, fd: int, through_hold: bool = False, found_as: str | None = None
+) -> bool:
     """A client's look. True is certain; False is a question for the daemon.
 
     Only the daemon knows whether a hold has lapsed, so links count only for a client that came
     `through_hold`: with a ticket, or from a segment that it holds and that refers to this one.
+    `found_as` is a name that has just led to it.
     """
     lock = locks.probe(fd)
     if lock != locks.NONE:
         return lock == locks.SHARED
-    status = os.fstat(fd)
-    if through_hold and status.st_nlink > 1:
+    if through_hold and os.fstat(fd).st_nlink > 1:
         return True
-    return _is_kept(directory, segment, trailer.read_footer(fd, status.st_size))
+    return _is_kept(directory, segment, trailer.read_footer(fd, os.lseek(fd, 0, os.SEEK_END)), found_as)
 
 
-def become_holder(directory: Directory, segment: str, fd: int) -> os.stat_result | None:
-    """Lock a segment opened for writing. None if the daemon is judging it, or has condemned it."""
-    if not locks.try_lock(fd, locks.SHARED):
-        return None
-    try:
-        return os.stat(f"segments/{segment}", dir_fd=directory.fd)
-    except FileNotFoundError:
-        return None
+def become_holder(directory: Directory, segment: str, fd: int) -> bool:
+    """Lock a segment opened for writing. False if the daemon is judging it, or has condemned it."""
+    return locks.try_lock(fd, locks.SHARED) and directory.has(f"segments/{segment}")
 
 
 def stop_idle_clock(fd: int, file_size: int, footer: trailer.Footer) -> None:

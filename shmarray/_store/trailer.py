@@ -1,5 +1,6 @@
 """The end of a segment: its descriptor, then a footer of fixed size. See docs/format.md."""
 
+import functools
 import math
 import os
 import struct
@@ -38,18 +39,19 @@ class Footer(NamedTuple):
 
 
 def build(value: descriptor.Descriptor, name: str | None = None, keep: float = 0.0, size: int = 0) -> bytes:
-    """The trailer of a new segment, to be written at `value.size`. It has at least `size` bytes."""
-    text = descriptor.encode(value).ljust(size - _FOOTER.size)
+    """The trailer of a new segment, to be written at `value.size`. `size` is that of one built before."""
+    text = descriptor.encode(value)
     # Aligned, so that the footer lies in one page and each write to it is whole or absent.
-    text = text.ljust(round_up(value.size + len(text), _FOOTER.size) - value.size)
+    text = text.ljust(max(len(text) + -(value.size + len(text)) % SMALLEST, size - SMALLEST))
     flags = _REFERS_TO_OTHERS * bool(value.refers) | _GROWS * value.grows | _ADOPTS * value.adopts
     return text + _FOOTER.pack((name or "").encode(), keep, 0.0, len(text), flags, FORMAT_VERSION, _MAGIC)
 
 
+@functools.lru_cache(maxsize=256)
 def _parse_footer(tail: bytes, file_size: int) -> Footer | None:
     if len(tail) < _FOOTER.size or not tail.endswith(_MAGIC):
         return None
-    raw, keep, idle_since, size, flags, version, _ = _FOOTER.unpack_from(tail, len(tail) - _FOOTER.size)
+    raw, keep, idle_since, size, flags, version, _ = _FOOTER.unpack(tail)
     if size > file_size - _FOOTER.size or not (keep >= 0 and 0 <= idle_since < math.inf):
         return None
     name = None
@@ -65,7 +67,7 @@ def _parse_footer(tail: bytes, file_size: int) -> Footer | None:
 
 def read_footer(fd: int, file_size: int) -> Footer | None:
     """None if the creator has not written it, or it is damaged."""
-    return _parse_footer(os.pread(fd, _FOOTER.size, max(0, file_size - _FOOTER.size)), file_size)
+    return _parse_footer(os.pread(fd, SMALLEST, file_size - SMALLEST), file_size) if file_size >= SMALLEST else None
 
 
 def data_size(file_size: int, footer: Footer) -> int:
@@ -85,8 +87,8 @@ def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:
 
 
 def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
-    tail = os.pread(fd, _FIRST_READ, max(0, file_size - _FIRST_READ))
-    footer = _parse_footer(tail, file_size)
+    tail = os.pread(fd, _FIRST_READ, file_size - _FIRST_READ if file_size > _FIRST_READ else 0)
+    footer = _parse_footer(tail[-SMALLEST:], file_size)
     if footer is None:
         raise FormatError("a stored value's trailer is missing or damaged")
     if footer.format_version != FORMAT_VERSION:
@@ -94,9 +96,9 @@ def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
             f"a stored value has format {footer.format_version}, "
             f"and this release reads format {FORMAT_VERSION}; upgrade shmarray"
         )
-    trailer_size = footer.descriptor_size + _FOOTER.size
+    trailer_size = footer.descriptor_size + SMALLEST
     if trailer_size <= len(tail):
-        value = descriptor.decode(tail[-trailer_size : -_FOOTER.size])
+        value = descriptor.decode(tail[-trailer_size:-SMALLEST])
     else:
         value = descriptor.decode(_read_descriptor(fd, file_size, footer))
     if value.size != file_size - trailer_size:
@@ -105,8 +107,6 @@ def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
 
 
 def read_refers(fd: int, file_size: int, footer: Footer) -> tuple[str, ...]:
-    if not footer.refers_to_others:
-        return ()
     return descriptor.decode_refers(_read_descriptor(fd, file_size, footer))
 
 
