@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from shmarray import cuda as cuda
     from shmarray import data as data
+    from shmarray import distributed as distributed
     from shmarray import sparse as sparse
     from shmarray import torch as torch
     from shmarray._arrays.views import view as view
@@ -79,7 +80,7 @@ else:
     }
     _HOMES = {name: module for module, exported in _EXPORTS.items() for name in exported.split()}
     # Not in `__all__`: most need extras.
-    _SUBMODULES = ("cuda", "data", "sparse", "torch")
+    _SUBMODULES = ("cuda", "data", "distributed", "sparse", "torch")
     __all__ = list(_HOMES)
 
     def __getattr__(name):

@@ -12,7 +12,9 @@ def draw(rows, machine, path):
     figure.suptitle(f"Time for each operation; shorter is better\n{machine}", fontsize=11)
     for axes, (title, medians) in zip(figure.subplots(3, 3).flat, rows.items(), strict=True):
         labels = sorted(medians, key=medians.get, reverse=True)
-        bars = axes.barh(labels, [medians[k] for k in labels], color=[COLOURS.get(k, "#8a939e") for k in labels])
+        bars = axes.barh(
+            labels, [medians[k] for k in labels], color=[COLOURS.get(k.partition(",")[0], "#8a939e") for k in labels]
+        )
         axes.bar_label(bars, [show_seconds(medians[label]) for label in labels], padding=3, fontsize=9)
         axes.set(xticks=[], xlim=(0, 1.25 * max(medians.values())))
         axes.set_title(title, fontsize=10, loc="left")

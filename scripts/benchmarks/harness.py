@@ -60,6 +60,11 @@ def no_huge_pages():
         prctl(41, *map(ctypes.c_ulong, (0, 0, 0, 0)))
 
 
+def wake_free_memory(nbytes):
+    """A virtual machine gives its host the pages that stay free, and whoever touches one next waits for it."""
+    np.ones(nbytes, np.uint8)
+
+
 def timed(work, repeats=1):
     """A contender that reports the seconds for one call of `work`."""
 

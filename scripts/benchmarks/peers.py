@@ -1,12 +1,14 @@
 """Every row beside every peer that can do it, and beside the physical limit; then the same without huge pages."""
 
 import contextlib
+import itertools
 
 import numpy as np
 import torch
 
+import shmarray as sa
 from benchmarks import queues, stores
-from benchmarks.harness import GIB, MIB, empty_pool, no_huge_pages, race, report, timed
+from benchmarks.harness import GIB, MIB, empty_pool, no_huge_pages, race, report, timed, wake_free_memory
 
 SIZES = {"4 KiB": 4096, "1 MiB": MIB, "64 MiB": 64 * MIB, "1 GiB": GIB}
 
@@ -38,6 +40,7 @@ def first_share(peers, source):
         def measure():
             empty_pool()
             with stores.Vineyard() if label == "Vineyard" else contextlib.nullcontext(peers[label]) as peer:
+                wake_free_memory(2 * source.nbytes)
                 return timed(lambda: peer.share_and_drop(source))()
 
         return measure
@@ -54,6 +57,14 @@ def attach(peers, source, use, repeats):
             if hasattr(peer, "published") and (repeats > 1 or label != "Vineyard")
         }
         contenders = {label: timed(lambda a=attacher: a(use), repeats) for label, attacher in attachers.items()}
+        if repeats > 1:
+            # More than a process remembers.
+            names = [str(number) for number in range(2000)]
+            for name in names:
+                sa.share(source, name=name, keep=True)
+                stack.callback(sa.unlink, name)
+            turns = itertools.cycle(names)
+            contenders["shmarray, new names"] = timed(lambda: use(sa.attach(next(turns))), repeats)
         return race(contenders | ({"limit": timed(lambda: use(source))} if repeats == 1 else {}))
 
 

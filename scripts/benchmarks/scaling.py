@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 import shmarray as sa
-from benchmarks.harness import GIB, MIB, empty_pool, race, report, timed
+from benchmarks.harness import GIB, MIB, empty_pool, race, report, timed, wake_free_memory
 from shmarray._os import limits
 
 PICKLE = """
@@ -30,6 +30,7 @@ def sizes():
     def first(size):
         def measure():
             empty_pool()
+            wake_free_memory(size)
             return timed(lambda: sa.share(source[:size]))() * GIB / size
 
         return measure

@@ -10,7 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # Large enough for the C library to write past the cache, small enough for Ctrl-C to be prompt.
-BYTES_PER_STEP = 64 << 20
+BYTES_PER_STEP = 512 << 20
 # Starting a thread costs about as much as copying 1 MiB.
 _BYTES_PER_THREAD = 4 << 20
 # More do not get more out of the memory bus.

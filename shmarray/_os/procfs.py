@@ -20,6 +20,10 @@ def _read(path: str) -> bytes:
         return file.readall()
 
 
+def boot_id() -> bytes:
+    return _read("/proc/sys/kernel/random/boot_id")
+
+
 def pid_namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 

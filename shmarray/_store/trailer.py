@@ -88,6 +88,13 @@ def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:
 
 def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
     tail = os.pread(fd, _FIRST_READ, file_size - _FIRST_READ if file_size > _FIRST_READ else 0)
+    footer, value = _parse(tail, file_size)
+    return footer, value or _decode(_read_descriptor(fd, file_size, footer), file_size)
+
+
+# A server attaches the same values again and again.
+@functools.lru_cache(maxsize=256)
+def _parse(tail: bytes, file_size: int) -> tuple[Footer, descriptor.Descriptor | None]:
     footer = _parse_footer(tail[-SMALLEST:], file_size)
     if footer is None:
         raise FormatError("a stored value's trailer is missing or damaged")
@@ -96,14 +103,15 @@ def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
             f"a stored value has format {footer.format_version}, "
             f"and this release reads format {FORMAT_VERSION}; upgrade shmarray"
         )
-    trailer_size = footer.descriptor_size + SMALLEST
-    if trailer_size <= len(tail):
-        value = descriptor.decode(tail[-trailer_size:-SMALLEST])
-    else:
-        value = descriptor.decode(_read_descriptor(fd, file_size, footer))
-    if value.size != file_size - trailer_size:
-        raise FormatError(f"a stored value claims {value.size} bytes and has {file_size - trailer_size}")
-    return footer, value
+    start = len(tail) - SMALLEST - footer.descriptor_size
+    return footer, _decode(tail[start:-SMALLEST], file_size) if start >= 0 else None
+
+
+def _decode(text: bytes, file_size: int) -> descriptor.Descriptor:
+    value, size = descriptor.decode(text), file_size - SMALLEST - len(text)
+    if value.size != size:
+        raise FormatError(f"a stored value claims {value.size} bytes and has {size}")
+    return value
 
 
 def read_refers(fd: int, file_size: int, footer: Footer) -> tuple[str, ...]:

@@ -1,0 +1,9 @@
+"""One load for each job and one copy for each host, over `torch.distributed`."""
+
+from shmarray._objects import extras as _extras
+
+_extras.require("torch")
+
+from shmarray.distributed._agreeing import get_or_create  # noqa: E402
+
+__all__ = ["get_or_create"]

@@ -1,0 +1,127 @@
+"""`distributed.get_or_create`: who builds, who receives, and who attaches."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from shmarray._client import attachment, creation
+from shmarray._client import store as stores
+from shmarray._client.creation import Naming
+from shmarray._client.mapping import Mapping, Mode
+from shmarray._client.store import Store
+from shmarray._objects import arguments, finding, values
+from shmarray._objects.arguments import Keep
+from shmarray._os import procfs
+from shmarray._store import protocol
+from shmarray._store.descriptor import Descriptor
+from shmarray.distributed import _replicas
+from shmarray.distributed._ranks import Ranks
+
+T = TypeVar("T")
+
+
+def get_or_create(
+    name: str,
+    factory: Callable[[], T],
+    *,
+    group: Any = None,
+    version: str | None = None,
+    keep: Keep = False,
+    mode: Mode = "r+",
+) -> T:
+    """As `shmarray.get_or_create`, called by every rank of `group`, on any number of hosts.
+
+    One rank runs `factory()`, unless some host has the value already. One rank for each store that lacks it receives
+    the bytes, and the rest attach. If a rank raises or dies, all the others raise.
+    """
+    if not dist.is_available() or not dist.is_initialized():
+        return finding.get_or_create(name, factory, version=version, keep=keep, mode=mode)
+    ranks, rank = Ranks(group), _Rank(name, version, keep, mode)
+    try:
+        reports = ranks.each(rank.look)
+        if len(asked := {report.asked for report in reports}) > 1:
+            raise ValueError(f"the ranks asked for different names or versions: {sorted(asked, key=str)}")
+        source = next((number for number, report in enumerate(reports) if report.found), 0)
+        if not reports[source].found:
+            reports = ranks.each(lambda: rank.build(factory) if ranks.own == source else rank.report())
+        served = {report.store for report in reports if report.found}
+        receivers = {report.store: number for number, report in enumerate(reports) if report.store not in served}
+        if receivers:
+            chain = [source, *receivers.values()]
+            originals = ranks.each(lambda: rank.offer() if ranks.own == source else [])[source]
+            ranks.each(lambda: rank.allocate(originals) if ranks.own in chain[1:] else None)
+            ranks.each(lambda: ranks.relay(_replicas.chunks(rank.segments), chain) if ranks.own in chain else None)
+            # Only now: a rank relays on after it has lost its source, so the next cannot tell by itself.
+            reports = ranks.each(lambda: rank.publish() if ranks.own in chain[1:] else rank.report())
+        here = reports[ranks.own].store
+        segment = next(report.found for report in reports if report.store == here and report.found)
+        # Nobody leaves, and so perhaps drops the value, before all have it.
+        ranks.each(lambda: rank.attach(segment))
+        result: T = rank.result
+        return result
+    finally:
+        # A traceback keeps this frame, which must not keep the memory.
+        vars(rank).clear()
+
+
+class _Report(NamedTuple):
+    asked: tuple[str, str | None]
+    store: tuple[object, ...]
+    # The id of the value, if this rank holds it.
+    found: str | None
+
+
+class _Rank:
+    """This rank's steps, and what it holds between them."""
+
+    def __init__(self, name: str, version: str | None, keep: Keep, mode: Mode) -> None:
+        self._name, self._version, self._keep, self._mode = name, version, keep, mode
+        self._value: Mapping | None = None
+        self.segments: list[Mapping] = []
+        self.result: Any = None
+
+    def report(self) -> _Report:
+        found = None if self._value is None else self._value.id
+        return _Report((self._name, self._version), _identity(stores.current()), found)
+
+    def look(self) -> _Report:
+        arguments.naming(self._name, self._keep)
+        arguments.check_version(self._version)
+        arguments.check_mode(self._mode)
+        found = attachment.by_name(stores.current(), protocol.Find(self._name), "r", 0.0)
+        if isinstance(found, Mapping) and self._version in (None, found.descriptor.version):
+            self._value = found
+        return self.report()
+
+    def build(self, factory: Callable[[], object]) -> _Report:
+        self.result = finding.get_or_create(self._name, factory, version=self._version, keep=self._keep)
+        if (report := self.look()).found is None:
+            raise attachment.not_found(stores.current(), self._name)
+        return report
+
+    def offer(self) -> list[Descriptor]:
+        assert self._value is not None
+        self.segments = _replicas.segments_of(self._value)
+        return [segment.descriptor for segment in self.segments]
+
+    def allocate(self, originals: list[Descriptor]) -> None:
+        self.segments = _replicas.allocate(stores.current(), originals)
+
+    def publish(self) -> _Report:
+        self._value = self.segments[-1]
+        creation.publish(self._value, Naming(self._name, arguments.keep_seconds(self._keep), replace=True))
+        return self.report()
+
+    def attach(self, segment: str) -> None:
+        self.result = values.rebuild(attachment.by_id(stores.current(), segment, self._mode, through_hold=False))
+
+
+def _identity(store: Store) -> tuple[object, ...]:
+    """The same for two ranks only if they share the store. Containers on one host differ in their file system."""
+    folder = os.path.dirname(store.path)
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return procfs.boot_id(), socket.gethostname(), os.stat(folder).st_dev, store.path

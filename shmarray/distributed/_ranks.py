@@ -1,0 +1,131 @@
+"""Talking to the other ranks, so that one's death is an error on all the rest.
+
+A collective would leave those who do not neighbour the dead rank waiting. So ranks agree through the first of them,
+and go on relaying bytes whatever has failed.
+"""
+
+import pickle
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from shmarray._arrays import copying
+from shmarray._arrays.layout import Array
+from shmarray._arrays.memories import device_of
+from shmarray._errors import Error
+
+T = TypeVar("T")
+
+# Apart from the user's own sends.
+_TAG = 0x5A4D
+
+
+class RankError(Error, RuntimeError):
+    """Another rank died, or raised."""
+
+
+class Ranks:
+    def __init__(self, group: Any) -> None:
+        self._group: Any = group or dist.group.WORLD
+        self.own, self.count = dist.get_rank(group), dist.get_world_size(group)
+        if self.own < 0:
+            raise ValueError(f"rank {dist.get_rank()} is not in that group")
+        self._device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+
+    def each(self, step: Callable[[], T]) -> list[T]:
+        """Every rank's result of `step`. If it raises on any, it raises on all."""
+        try:
+            outcome: Any = step()
+        except Exception as error:
+            try:
+                self._gather(_Failure(self.own, error))
+            except RankError:
+                pass
+            raise
+        outcomes = self._gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, _Failure):
+                outcome.raise_here()
+        return outcomes
+
+    def relay(self, chunks: Iterable[Array], chain: list[int]) -> None:
+        """Each rank of `chain` fills its chunks from the one before it."""
+        place, lost = chain.index(self.own), None
+        for chunk in chunks:
+            landing = chunk if device_of(chunk) is None else np.empty(len(chunk), np.uint8)
+            if landing is not chunk and not place:
+                copying.copy(landing, chunk)
+            for neighbour, move in ((place - 1, self._receive), (place + 1, self._send)):
+                try:
+                    if 0 <= neighbour < len(chain):
+                        move(landing, chain[neighbour])
+                except RankError as error:
+                    lost = lost or str(error)
+            if landing is not chunk and place:
+                copying.copy(chunk, landing)
+        if lost:
+            raise RankError(lost)
+
+    def _gather(self, own: object) -> list[Any]:
+        if self.own:
+            self._send_object(own, 0)
+            outcomes: list[Any] = self._receive_object(0)
+            return outcomes
+        outcomes = [own]
+        for rank in range(1, self.count):
+            try:
+                outcomes.append(self._receive_object(rank))
+            except RankError as error:
+                outcomes.append(_Failure(self.own, error))
+        for rank in range(1, self.count):
+            try:
+                self._send_object(outcomes, rank)
+            except RankError:  # The next step reports it, if there is one.
+                pass
+        return outcomes
+
+    def _send_object(self, obj: object, rank: int) -> None:
+        data = np.frombuffer(bytearray(pickle.dumps(obj)), np.uint8)
+        self._send(np.array([len(data)], "<i8"), rank)
+        self._send(data, rank)
+
+    def _receive_object(self, rank: int) -> Any:
+        self._receive(size := np.empty(1, "<i8"), rank)
+        self._receive(data := np.empty(size[0], np.uint8), rank)
+        return pickle.loads(data.data)
+
+    def _send(self, array: Array, rank: int) -> None:
+        self._move(dist.send, torch.from_numpy(array).to(self._device), rank)
+
+    def _receive(self, array: Array, rank: int) -> None:
+        target = torch.from_numpy(array)
+        landing = target if self._device == "cpu" else torch.empty_like(target, device=self._device)
+        self._move(dist.recv, landing, rank)
+        if landing is not target:
+            target.copy_(landing)
+
+    def _move(self, operation: Any, tensor: torch.Tensor, rank: int) -> None:
+        try:
+            operation(tensor, dist.get_global_rank(self._group, rank), self._group, _TAG)
+        except RuntimeError as error:
+            raise RankError(f"rank {rank} died, or did not answer within the group's timeout: {error}") from None
+
+
+class _Failure:
+    def __init__(self, rank: int, error: Exception) -> None:
+        self._text = f"on rank {rank}:\n{''.join(traceback.format_exception(error))}"
+        try:
+            self._pickled = pickle.dumps(error)
+        except Exception:
+            self._pickled = b""
+
+    def raise_here(self) -> None:
+        try:
+            error = pickle.loads(self._pickled)
+        except Exception:
+            raise RankError(self._text) from None
+        raise error from RankError(self._text)

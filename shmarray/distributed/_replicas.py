@@ -1,0 +1,47 @@
+"""A stored value as bytes, and its likeness in another store."""
+
+import os
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from shmarray._arrays import memories
+from shmarray._arrays.layout import Array
+from shmarray._client import attachment, creation, gpus
+from shmarray._client.creation import Naming
+from shmarray._client.mapping import Mapping
+from shmarray._client.store import Store
+from shmarray._os import cuda_driver
+from shmarray._store.descriptor import Descriptor
+
+_CHUNK = 32 << 20
+
+
+def segments_of(value: Mapping) -> list[Mapping]:
+    """Those that it refers to, and then its own."""
+    if value.descriptor.growing or value.descriptor.grows:
+        raise TypeError("a Vector cannot be copied to other hosts, where it would grow apart; return its array's copy")
+    return [*(attachment.by_id(value.store, part, "r", through_hold=True) for part in value.descriptor.refers), value]
+
+
+def allocate(store: Store, originals: list[Descriptor]) -> list[Mapping]:
+    """Segments like those, with no name yet. What was on a GPU goes to this process's current one."""
+    made: list[Mapping] = []
+    for original in originals:
+        descriptor = msgspec.structs.replace(original, created=time.time(), creator=os.getpid(), refers=(), gpus=())
+        if original.gpu is not None:
+            descriptor.gpu = gpus.describe(cuda_driver.current_device())
+        if original is originals[-1]:
+            descriptor.refers = tuple(part.id for part in made)
+            descriptor.gpus = tuple(part.descriptor.gpu for part in made if part.descriptor.gpu)
+        made.append(creation.create(store, descriptor, Naming(), (), id, zeroed=original.adopts)[0])
+    return made
+
+
+def chunks(segments: list[Mapping]) -> Iterator[Array]:
+    for segment in segments:
+        # A sparse.Matrix's index names segments of its own store, and is left empty.
+        size = 0 if segment.descriptor.adopts else segment.descriptor.size
+        data = memories.bytes_at(segment.address, size, segment, segment.gpu.device if segment.gpu else None)
+        yield from (data[start : start + _CHUNK] for start in range(0, size, _CHUNK))
