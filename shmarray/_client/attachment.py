@@ -7,8 +7,7 @@ from shmarray._client.mapping import Mapping, Mode, find, map_gpu_segment, map_s
 from shmarray._client.store import Store
 from shmarray._errors import DaemonError, NotFoundError
 from shmarray._os.files import File, fork_guard
-from shmarray._store import protocol, refcount, trailer
-from shmarray._store.descriptor import Descriptor
+from shmarray._store import protocol, refcount
 from shmarray._store.directory import POOL, SEGMENTS, Directory
 
 
@@ -78,7 +77,7 @@ def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
         mapping = find(reply.id, mode)
         if mapping is not None:
             return mapping
-        descriptor = _read_held(file.fileno(), os.fstat(file.fileno()).st_size)
+        descriptor = refcount.read_as_holder(file.fileno(), os.fstat(file.fileno()).st_size)
         if descriptor.gpu is not None:
             return map_gpu_segment(store, reply, descriptor, mode, files)
         return map_segment(store, reply.id, descriptor, mode, file.fileno())
@@ -101,11 +100,5 @@ def _without_daemon(
                 return None
             # An empty file stands for memory that the daemon has.
             if refcount.become_holder(directory, segment, fd) and (size := os.lseek(fd, 0, os.SEEK_END)):
-                return map_segment(store, segment, _read_held(fd, size), mode, fd)
+                return map_segment(store, segment, refcount.read_as_holder(fd, size), mode, fd)
             return None
-
-
-def _read_held(fd: int, file_size: int) -> Descriptor:
-    footer, descriptor = trailer.read(fd, file_size)
-    refcount.stop_idle_clock(fd, file_size, footer)
-    return descriptor

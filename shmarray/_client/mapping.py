@@ -96,13 +96,6 @@ def containing(address: int) -> Mapping | None:
     return mapping
 
 
-def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int) -> Mapping:
-    """Map a held file. The mapping then carries the hold, and the descriptor may be closed."""
-    mapping = _map(store, segment, descriptor, mode, fd, descriptor.size or 1)
-    _register(mapping)
-    return mapping
-
-
 def map_gpu_segment(
     store: Store, held: protocol.Held, descriptor: Descriptor, mode: Mode, files: list[File]
 ) -> Mapping:
@@ -110,7 +103,7 @@ def map_gpu_segment(
     assert descriptor.gpu is not None
     if mode == "c":
         raise CudaError("a GPU has no copy-on-write; attach with mode 'r', and copy what you mean to change")
-    mapping = _map(store, held.id, descriptor, mode, files[0].fileno(), memory.PAGE)
+    mapping = map_segment(store, held.id, descriptor, mode, files[0].fileno())
     mapping.gpu = gpus.open_memory(descriptor.gpu, held, files[1:], writable=mode == "r+")
     mapping.undo_before_unmapping(mapping.gpu.close)
     mapping.address = mapping.gpu.address
@@ -118,7 +111,9 @@ def map_gpu_segment(
     return mapping
 
 
-def _map(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, length: int) -> Mapping:
+def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int) -> Mapping:
+    """Map a held file. The mapping then carries the hold, and the descriptor may be closed."""
+    length = descriptor.size if descriptor.size and descriptor.gpu is None else 1
     try:
         if length < memory.HUGE_PAGE:
             mapping = Mapping(-1, length, memory.RESERVATION)
@@ -137,6 +132,8 @@ def _map(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int
     mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
     mapping.mode = mode
     mapping.anchors = mapping.export_flag = mapping.gpu = None
+    if descriptor.gpu is None:
+        _register(mapping)
     return mapping
 
 

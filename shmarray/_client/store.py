@@ -24,7 +24,8 @@ class Store:
 
     def daemon_runs(self) -> bool:
         """Also renews `directory`, which only a living daemon vouches for."""
-        return self._lock_is_taken() or self.reopen()
+        lock = self._daemon_lock
+        return (lock is not None and locks.probe(lock.fileno()) != locks.NONE) or self.reopen()
 
     def opened(self) -> Directory | None:
         """`directory`, which a forked child has yet to open."""
@@ -46,7 +47,7 @@ class Store:
                 presence = holds.presence_byte(procfs.pid_namespace(), os.getpid())
                 locks.try_lock(lock.fileno(), locks.SHARED, presence)
             self.directory, self._daemon_lock = directory, lock
-            return self._lock_is_taken()
+            return lock is not None and locks.probe(lock.fileno()) != locks.NONE
 
     def was_deleted(self) -> bool:
         """Whether `directory` is stale although its daemon has not left yet."""
@@ -56,10 +57,6 @@ class Store:
     def close(self) -> None:
         self.directory = self._daemon_lock = None
         self.idle_connections.clear()
-
-    def _lock_is_taken(self) -> bool:
-        lock = self._daemon_lock
-        return lock is not None and not lock.closed and locks.probe(lock.fileno()) != locks.NONE
 
 
 _by_path: dict[str, Store] = {}

@@ -27,7 +27,8 @@ def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0, newer_tha
     wait for the name: 0 raises `NotFoundError` at once, and None waits for ever. With `newer_than`, a held object
     or an `Info.id`, only a value that has replaced that one will do.
     """
-    arguments.check_mode(mode)
+    if mode != "r+":
+        arguments.check_mode(mode)
     seconds, store = 0.0 if timeout == 0 else arguments.timeout_seconds(timeout), stores.current()
     if newer_than is None and (mapping := attachment.if_plainly_live(store, name, mode)) is not None:
         return values.rebuild(mapping)

@@ -27,6 +27,7 @@ import time
 
 from shmarray._os import locks
 from shmarray._store import posix, trailer
+from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import Directory
 
 
@@ -82,10 +83,12 @@ def become_holder(directory: Directory, segment: str, fd: int) -> bool:
     return locks.try_lock(fd, locks.SHARED) and directory.has(f"segments/{segment}")
 
 
-def stop_idle_clock(fd: int, file_size: int, footer: trailer.Footer) -> None:
-    """Every new holder calls this."""
+def read_as_holder(fd: int, file_size: int) -> Descriptor:
+    """Every new holder reads the descriptor through this, which stops the idle clock."""
+    footer, descriptor = trailer.read(fd, file_size)
     if footer.idle_since:
         trailer.write_idle_since(fd, file_size, 0.0)
+    return descriptor
 
 
 def survey(directory: Directory, segment: str, footer: trailer.Footer | None) -> Verdict:
