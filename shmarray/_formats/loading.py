@@ -112,8 +112,9 @@ def _read(
     table = Table(on_gpu=device is not None)
     for array, dtype in zip(unread, stored, strict=True):
         table.add_room(layout.packed_entry(array.shape, dtype, array.fortran, array.dims), array.nbytes)
-    whole = layout.packed_entry((table.size,), np.dtype(np.uint8), False) if is_dict else table.entries[0]
-    descriptor = values.describe(packing.ARRAY, [whole], table.size, table.size, device)
+    descriptor = values.describe_bytes(table.size, device)
+    if not is_dict:
+        descriptor.arrays = table.entries
     memory: Mapping = creation.create(store, descriptor, Naming(), (), lambda memory: memory)[0]
     arrays = [places.array_at(memory, memory, entry) for entry in table.entries]
     steps = [

@@ -1,13 +1,11 @@
 """Bringing an object's arrays onto GPUs, in one allocation for each."""
 
-import numpy as np
-
-from shmarray._arrays import copying, layout, places
+from shmarray._arrays import copying, places
 from shmarray._arrays.layout import Array
 from shmarray._client import creation
 from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
-from shmarray._objects import packing, values
+from shmarray._objects import values
 from shmarray._objects.table import Table
 
 
@@ -24,8 +22,6 @@ def _copies(store: Store, arrays: list[Array], device: int | None) -> list[Array
     table = Table(on_gpu=True)
     for array in arrays:
         table.add(array)
-    whole = layout.packed_entry((table.size,), np.dtype(np.uint8), False)
-    descriptor = values.describe(packing.ARRAY, [whole], table.size, table.size, device)
 
     def finish(memory: Mapping) -> list[Array]:
         copies = [places.array_at(memory, memory, entry) for entry in table.entries]
@@ -33,4 +29,4 @@ def _copies(store: Store, arrays: list[Array], device: int | None) -> list[Array
             copying.copy(copies[index], source)
         return copies
 
-    return creation.create(store, descriptor, creation.Naming(), (), finish)[1]
+    return creation.create(store, values.describe_bytes(table.size, device), creation.Naming(), (), finish)[1]

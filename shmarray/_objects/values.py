@@ -23,6 +23,11 @@ def describe(
     return descriptor
 
 
+def describe_bytes(size: int, device: int | None = None) -> Descriptor:
+    """For a segment that only others give a meaning."""
+    return describe(packing.ARRAY, [ArrayEntry("|u1", (size,), (1,))], size, size, device)
+
+
 def leaves_of(value: Mapping, parts: Sequence[Mapping]) -> list[Array]:
     """Each is its own root: SciPy copies an array whose base is much larger than itself."""
     try:

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -89,6 +88,8 @@ def _check(function: str, status: Any) -> None:
 
 @functools.cache
 def _uuids() -> list[str]:
+    import uuid
+
     found = (call("cuDeviceGetUuid", call("cuDeviceGet", device)) for device in range(call("cuDeviceGetCount")))
     return [f"GPU-{uuid.UUID(bytes=bytes(each.bytes))}" for each in found]
 

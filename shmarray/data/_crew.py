@@ -91,15 +91,6 @@ class _Member:
         hint = "; if nobody sent that, the machine ran out of memory" * (-status == signal.SIGKILL)
         raise WorkerError(f"{self} was killed by {name}{hint}") from None
 
-    def error_from(self, text: str, pickled: bytes) -> BaseException:
-        cause = WorkerError(f"in {self}:\n{text}")
-        try:
-            error: BaseException = pickle.loads(pickled)
-        except Exception:
-            return cause
-        error.__cause__ = cause
-        return error
-
 
 class Crew:
     def __init__(self, context: Any, count: int, fetcher: Fetcher, init: Callable[[int], object] | None) -> None:
@@ -148,7 +139,7 @@ class Crew:
             queue.remove(member)
             outcome, *answer = member.take()
             if outcome == Outcome.ERROR:
-                raise member.error_from(*answer[0])
+                raise answer[0].rebuild(WorkerError, f"in {member}")
             if outcome == Outcome.BATCH:
                 assign(member)
                 # Popped, so that this frame does not keep the batch, and its slot, while the caller waits for the next.

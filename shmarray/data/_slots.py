@@ -132,9 +132,7 @@ class Pool:
         # In steps of an eighth or so, so that batches of varying size find a slot that fits.
         size = memory.round_up(size + _HEADER, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
         size = memory.round_up(size, memory.HUGE_PAGE if size > 2 * memory.HUGE_PAGE else memory.PAGE)
-        entry = layout.packed_entry((size,), np.dtype(np.uint8), False)
-        descriptor = values.describe(packing.ARRAY, [entry], size, size)
-        self._slots.append(creation.create(self.store, descriptor, creation.Naming(), (), _open)[1])
+        self._slots.append(creation.create(self.store, values.describe_bytes(size), creation.Naming(), (), _open)[1])
         return self._slots[-1]
 
 

@@ -11,13 +11,13 @@ import struct
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from shmarray._objects.carried import Carried
 from shmarray._os.files import close_in_children, fork_guard
 from shmarray.data import _shipping
 from shmarray.data._fetching import Exhausted, Fetcher
@@ -84,7 +84,7 @@ def run(
                 except Exhausted:
                     outcome, answer = Outcome.EXHAUSTED, b""
                 except Exception as error:
-                    outcome, answer = Outcome.ERROR, _describe(error)
+                    outcome, answer = Outcome.ERROR, pickle.dumps(Carried(error))
                 channel.sendall(ANSWER_HEADER.pack(len(answer), outcome) + answer, socket.MSG_NOSIGNAL)
         except ConnectionError:
             pass
@@ -97,14 +97,6 @@ def _seed(seed: int) -> None:
         torch.manual_seed(seed)
         # Its thread pool does not survive a fork.
         torch.set_num_threads(1)
-
-
-def _describe(error: Exception) -> bytes:
-    text = "".join(traceback.format_exception(error))
-    try:
-        return pickle.dumps((text, pickle.dumps(error)))
-    except Exception:
-        return pickle.dumps((text, b""))
 
 
 def _leave_after_hangup(fd: int) -> None:

@@ -5,7 +5,6 @@ and go on relaying bytes whatever has failed.
 """
 
 import pickle
-import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from shmarray._arrays import copying
 from shmarray._arrays.layout import Array
 from shmarray._arrays.memories import device_of
 from shmarray._errors import Error
+from shmarray._objects.carried import Carried
 
 T = TypeVar("T")
 
@@ -42,14 +42,14 @@ class Ranks:
             outcome: Any = step()
         except Exception as error:
             try:
-                self._gather(_Failure(self.own, error))
+                self._gather(Carried(error))
             except RankError:
                 pass
             raise
         outcomes = self._gather(outcome)
-        for outcome in outcomes:
-            if isinstance(outcome, _Failure):
-                outcome.raise_here()
+        for rank, outcome in enumerate(outcomes):
+            if isinstance(outcome, Carried):
+                raise outcome.rebuild(RankError, f"on rank {rank}")
         return outcomes
 
     def relay(self, chunks: Iterable[Array], chain: list[int]) -> None:
@@ -80,7 +80,7 @@ class Ranks:
             try:
                 outcomes.append(self._receive_object(rank))
             except RankError as error:
-                outcomes.append(_Failure(self.own, error))
+                outcomes.append(Carried(error))
         for rank in range(1, self.count):
             try:
                 self._send_object(outcomes, rank)
@@ -113,19 +113,3 @@ class Ranks:
             operation(tensor, dist.get_global_rank(self._group, rank), self._group, _TAG)
         except RuntimeError as error:
             raise RankError(f"rank {rank} died, or did not answer within the group's timeout: {error}") from None
-
-
-class _Failure:
-    def __init__(self, rank: int, error: Exception) -> None:
-        self._text = f"on rank {rank}:\n{''.join(traceback.format_exception(error))}"
-        try:
-            self._pickled = pickle.dumps(error)
-        except Exception:
-            self._pickled = b""
-
-    def raise_here(self) -> None:
-        try:
-            error = pickle.loads(self._pickled)
-        except Exception:
-            raise RankError(self._text) from None
-        raise error from RankError(self._text)

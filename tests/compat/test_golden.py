@@ -1,6 +1,7 @@
 """What released versions stored and sent. Add files here; never change or remove one."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import socket
@@ -65,3 +66,29 @@ def test_the_daemon_answers_format_1_messages():
             if step["send"]["op"] == "create" and fds:
                 segment = reply["id"]
                 os.pwrite(fds[0], trailer.build(descriptor.Descriptor("later", 0, 0, [], 0.0, 1)), 0)
+
+
+def test_format_1_objects_open_whole():
+    unpack("objects-1.tar.gz")
+    stored = {name: sa.attach(name) for name in ("dict", "list", "rows", "strings")}
+    assert (stored["dict"]["a"].tolist(), stored["dict"]["text"]) == ([0, 1, 2], "é")
+    assert stored["dict"]["tied"] is stored["dict"]["a"]
+    assert (stored["list"][:3], stored["list"][3].tolist()) == (["é", b"b", {"k": 1}], [0, 1])
+    stored["rows"].extend(np.ones((999, 2)))
+    assert (stored["rows"][0].tolist(), len(stored["rows"]), list(stored["strings"])) == ([1, 2], 1000, ["é", ""])
+    cache = sa.data.cached([None, None], "cache")
+    assert (cache[0].tolist(), cache[1]["x"].tolist()) == ([7, 7], [1])
+    if importlib.util.find_spec("scipy"):
+        matrix = sa.attach("matrix")
+        assert (matrix.formats, matrix.as_format("coo").toarray().tolist()) == (("coo", "csr"), [[1, 0], [0, 1]])
+    if importlib.util.find_spec("torch"):
+        tensors = {**sa.attach("tensors"), "bare": sa.attach("tensor")}
+        tensors["w"][3] = 9
+        assert {key: t.tolist() for key, t in tensors.items()} == {
+            "w": [0, 1, 2, 9],
+            "half": [2, 9],
+            "b": [1],
+            "bare": [0, 1],
+        }
+    for name in sa.names():
+        sa.unlink(name)
