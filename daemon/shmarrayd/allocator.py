@@ -1,6 +1,5 @@
 """Whether there is room for a new segment, and where: in the pool, in /dev/shm, or in the vault."""
 
-import errno
 import functools
 import heapq
 import os
@@ -8,7 +7,7 @@ from collections.abc import Callable
 
 from shmarray._errors import StoreFullError
 from shmarray._os import limits, memory, procfs
-from shmarray._os.files import Open
+from shmarray._os.files import NO_ROOM, Open
 from shmarray._store import protocol, settings, sizes, trailer
 from shmarrayd.pool import SMALLEST, Pool, Spare
 from shmarrayd.reaper import Reaper
@@ -18,7 +17,6 @@ from shmarrayd.segments import Segments
 _RESERVE = 8 << 20
 _RESERVE_FROM_SMALL = 1 << 20
 _WORTH_WAITING_FOR = 32 << 20
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
 
 
 class Allocator:
@@ -50,7 +48,7 @@ class Allocator:
         try:
             segment, file = self._segments.create(request.size, overflow, spare, warm)
         except OSError as error:
-            if error.errno in _NO_ROOM:
+            if error.errno in NO_ROOM:
                 path = self._segments.directory.path
                 raise StoreFullError(f"cannot make a segment in {path!r}: {error.strerror}; see `df -i`") from None
             raise

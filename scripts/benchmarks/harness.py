@@ -40,6 +40,10 @@ def empty_pool():
     connection.ensure_daemon(store.current())
 
 
+def free_pool():
+    connection.ask(store.current(), protocol.Status(make_room=True))
+
+
 @contextlib.contextmanager
 def private_store():
     os.environ["SHMARRAY_STORE"] = f"benchmark-{os.getpid()}"

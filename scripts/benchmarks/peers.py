@@ -8,7 +8,7 @@ import torch
 
 import shmarray as sa
 from benchmarks import queues, stores
-from benchmarks.harness import GIB, MIB, empty_pool, no_huge_pages, race, report, timed, wake_free_memory
+from benchmarks.harness import GIB, MIB, empty_pool, free_pool, no_huge_pages, race, report, timed, wake_free_memory
 
 SIZES = {"4 KiB": 4096, "1 MiB": MIB, "64 MiB": 64 * MIB, "1 GiB": GIB}
 
@@ -41,7 +41,8 @@ def first_share(peers, source):
             empty_pool()
             with stores.Vineyard() if label == "Vineyard" else contextlib.nullcontext(peers[label]) as peer:
                 wake_free_memory(2 * source.nbytes)
-                return timed(lambda: peer.share_and_drop(source))()
+                # Ours ends when the daemon has given the memory back, as the others' drops do.
+                return timed(lambda: (peer.share_and_drop(source), label == "shmarray" and free_pool()))()
 
         return measure
 
@@ -82,12 +83,13 @@ def rows(suffix):
         }
         for label, size in SIZES.items():
             report(f"share and drop {label}{suffix}", share_and_drop(peers, source[: size // 8]))
-        report(f"the first share of 1 GiB{suffix}", first_share(peers, source))
+        report(f"the first share and drop of 1 GiB{suffix}", first_share(peers, source))
         report(f"attach and drop by name{suffix}", attach(peers, source[:512], len, 1000))
         report(f"first attach and read of 1 GiB{suffix}", attach(peers, source, np.max, 1))
 
 
 def run():
+    # Its pool of threads would not survive the forks.
     torch.set_num_threads(1)
     rows("")
     empty_pool()

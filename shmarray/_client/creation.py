@@ -13,13 +13,12 @@ from shmarray._client.mapping import Mapping, map_gpu_segment, map_segment
 from shmarray._client.store import Store
 from shmarray._errors import CudaError, NotFoundError, StoreFullError
 from shmarray._os import limits, memory
-from shmarray._os.files import File, write_all
+from shmarray._os.files import NO_ROOM, File, write_all
 from shmarray._store import holds, launch, protocol, sizes, trailer
 from shmarray._store.descriptor import Descriptor
 
 T = TypeVar("T")
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 _ATTEMPTS = 3
 # Starting CUDA on a machine with many GPUs may take most of a minute.
 _GPU_SECONDS = 120.0
@@ -121,7 +120,7 @@ def grow(mapping: Mapping, committed: int, wanted: int) -> int:
         try:
             pages.commit_more(file, mapping, committed, wanted)
         except OSError as error:
-            if error.errno not in _NO_ROOM:
+            if error.errno not in NO_ROOM:
                 raise
             # Give back what was got, and have the daemon count only what is left.
             mapping.madvise(mmap.MADV_REMOVE, mapping.start + committed, wanted - committed)
@@ -151,7 +150,7 @@ def _allocate_on_host(
             return file, mapping
         except OSError as error:
             file.close()
-            if error.errno not in _NO_ROOM:
+            if error.errno not in NO_ROOM:
                 raise
             if request.overflow or error.errno == errno.EFBIG:
                 advice = "; see `ulimit -f`" * (error.errno == errno.EFBIG)
@@ -188,7 +187,7 @@ def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
         except FileNotFoundError:
             pass
         except OSError as error:
-            if error.errno in (*_NO_ROOM, errno.EMLINK):
+            if error.errno in (*NO_ROOM, errno.EMLINK):
                 raise StoreFullError(f"no room for another link in {store.path!r}: {error.strerror}") from None
             raise
     raise left_the_store(store)

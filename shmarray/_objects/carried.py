@@ -8,10 +8,11 @@ from collections.abc import Callable
 class Carried:
     """It always unpickles, even if the exception does not."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: BaseException) -> None:
         self._text = "".join(traceback.format_exception(error))
         try:
-            self._pickled = pickle.dumps(error)
+            # An exit or a Ctrl-C is meant for its own process.
+            self._pickled = pickle.dumps(error) if isinstance(error, Exception) else b""
         except Exception:
             self._pickled = b""
 

@@ -5,6 +5,7 @@ in C when dropped, and is either opened and closed under `fork_guard`, or opened
 to `close_in_children`.
 """
 
+import errno
 import io
 import os
 import select
@@ -12,6 +13,8 @@ import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
 class _Closable(Protocol):

@@ -1,5 +1,6 @@
 """`distributed.get_or_create`: who builds, who receives, and who attaches."""
 
+import functools
 import os
 import socket
 from collections.abc import Callable
@@ -7,18 +8,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from shmarray._arrays import places
 from shmarray._client import attachment, creation
 from shmarray._client import store as stores
 from shmarray._client.creation import Naming
 from shmarray._client.mapping import Mapping, Mode
 from shmarray._client.store import Store
+from shmarray._errors import MismatchError
 from shmarray._objects import arguments, finding, values
 from shmarray._objects.arguments import Keep
 from shmarray._os import procfs
 from shmarray._store import protocol
 from shmarray._store.descriptor import Descriptor
 from shmarray.distributed import _replicas
-from shmarray.distributed._ranks import Ranks
+from shmarray.distributed._ranks import RankError, Ranks
 
 T = TypeVar("T")
 
@@ -44,6 +47,8 @@ def get_or_create(
         reports = ranks.each(rank.look)
         if len(asked := {report.asked for report in reports}) > 1:
             raise ValueError(f"the ranks asked for different names or versions: {sorted(asked, key=str)}")
+        if len(versions := {report.version for report in reports if report.found}) > 1:
+            raise MismatchError(f"the hosts have {name!r} in the versions {sorted(versions, key=str)}; pass `version`")
         source = next((number for number, report in enumerate(reports) if report.found), 0)
         if not reports[source].found:
             reports = ranks.each(lambda: rank.build(factory) if ranks.own == source else rank.report())
@@ -53,7 +58,10 @@ def get_or_create(
             chain = [source, *receivers.values()]
             originals = ranks.each(lambda: rank.offer() if ranks.own == source else [])[source]
             ranks.each(lambda: rank.allocate(originals) if ranks.own in chain[1:] else None)
-            ranks.each(lambda: ranks.relay(_replicas.chunks(rank.segments), chain) if ranks.own in chain else None)
+            relay = functools.partial(ranks.relay, chain=chain)
+            for lost in ranks.each(lambda: relay(_replicas.chunks(rank.segments)) if ranks.own in chain else None):
+                if lost:
+                    raise RankError(lost)
             # Only now: a rank relays on after it has lost its source, so the next cannot tell by itself.
             reports = ranks.each(lambda: rank.publish() if ranks.own in chain[1:] else rank.report())
         here = reports[ranks.own].store
@@ -64,14 +72,16 @@ def get_or_create(
         return result
     finally:
         # A traceback keeps this frame, which must not keep the memory.
+        rank.segments.clear()
         vars(rank).clear()
 
 
 class _Report(NamedTuple):
     asked: tuple[str, str | None]
     store: tuple[object, ...]
-    # The id of the value, if this rank holds it.
-    found: str | None
+    # The id and the version of the value, if this rank holds it.
+    found: str | None = None
+    version: str | None = None
 
 
 class _Rank:
@@ -84,20 +94,25 @@ class _Rank:
         self.result: Any = None
 
     def report(self) -> _Report:
-        found = None if self._value is None else self._value.id
-        return _Report((self._name, self._version), _identity(stores.current()), found)
+        found = () if self._value is None else (self._value.id, self._value.descriptor.version)
+        return _Report((self._name, self._version), _identity(stores.current()), *found)
 
     def look(self) -> _Report:
         arguments.naming(self._name, self._keep)
         arguments.check_version(self._version)
         arguments.check_mode(self._mode)
-        found = attachment.by_name(stores.current(), protocol.Find(self._name), "r", 0.0)
+        found = attachment.by_name(stores.current(), protocol.Find(self._name), "r+", 0.0)
         if isinstance(found, Mapping) and self._version in (None, found.descriptor.version):
             self._value = found
         return self.report()
 
     def build(self, factory: Callable[[], object]) -> _Report:
-        self.result = finding.get_or_create(self._name, factory, version=self._version, keep=self._keep)
+        def checked() -> object:
+            found = map(places.locate, values.arrays_in(obj := factory()))
+            _replicas.require_copyable(place.memory for place in found if place is not None)
+            return obj
+
+        self.result = finding.get_or_create(self._name, checked, version=self._version, keep=self._keep)
         if (report := self.look()).found is None:
             raise attachment.not_found(stores.current(), self._name)
         return report
@@ -108,7 +123,7 @@ class _Rank:
         return [segment.descriptor for segment in self.segments]
 
     def allocate(self, originals: list[Descriptor]) -> None:
-        self.segments = _replicas.allocate(stores.current(), originals)
+        _replicas.allocate(stores.current(), originals, self.segments)
 
     def publish(self) -> _Report:
         self._value = self.segments[-1]

@@ -40,7 +40,7 @@ class Ranks:
         """Every rank's result of `step`. If it raises on any, it raises on all."""
         try:
             outcome: Any = step()
-        except Exception as error:
+        except BaseException as error:
             try:
                 self._gather(Carried(error))
             except RankError:
@@ -52,8 +52,11 @@ class Ranks:
                 raise outcome.rebuild(RankError, f"on rank {rank}")
         return outcomes
 
-    def relay(self, chunks: Iterable[Array], chain: list[int]) -> None:
-        """Each rank of `chain` fills its chunks from the one before it."""
+    def relay(self, chunks: Iterable[Array], chain: list[int]) -> str | None:
+        """Each rank of `chain` fills its chunks from the one before it.
+
+        A failure is returned, since the traceback of one raised here would keep the memory.
+        """
         place, lost = chain.index(self.own), None
         for chunk in chunks:
             landing = chunk if device_of(chunk) is None else np.empty(len(chunk), np.uint8)
@@ -67,8 +70,7 @@ class Ranks:
                     lost = lost or str(error)
             if landing is not chunk and place:
                 copying.copy(chunk, landing)
-        if lost:
-            raise RankError(lost)
+        return lost
 
     def _gather(self, own: object) -> list[Any]:
         if self.own:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -18,16 +18,20 @@ from shmarray._store.descriptor import Descriptor
 _CHUNK = 32 << 20
 
 
-def segments_of(value: Mapping) -> list[Mapping]:
-    """Those that it refers to, and then its own."""
-    if value.descriptor.growing or value.descriptor.grows:
+def require_copyable(memories: Iterable[Mapping]) -> None:
+    if any(memory.descriptor.grows for memory in memories):
         raise TypeError("a Vector cannot be copied to other hosts, where it would grow apart; return its array's copy")
-    return [*(attachment.by_id(value.store, part, "r", through_hold=True) for part in value.descriptor.refers), value]
 
 
-def allocate(store: Store, originals: list[Descriptor]) -> list[Mapping]:
-    """Segments like those, with no name yet. What was on a GPU goes to this process's current one."""
-    made: list[Mapping] = []
+def segments_of(value: Mapping) -> list[Mapping]:
+    """Those that it refers to, and then its own. Not as "r", which shows this process's private writes."""
+    parts = [attachment.by_id(value.store, part, "r+", through_hold=True) for part in value.descriptor.refers]
+    require_copyable(parts)
+    return [*parts, value]
+
+
+def allocate(store: Store, originals: list[Descriptor], made: list[Mapping]) -> None:
+    """Add to `made` segments like those, with no name yet. What was on a GPU goes to this process's current one."""
     for original in originals:
         descriptor = msgspec.structs.replace(original, created=time.time(), creator=os.getpid(), refers=(), gpus=())
         if original.gpu is not None:
@@ -36,7 +40,6 @@ def allocate(store: Store, originals: list[Descriptor]) -> list[Mapping]:
             descriptor.refers = tuple(part.id for part in made)
             descriptor.gpus = tuple(part.descriptor.gpu for part in made if part.descriptor.gpu)
         made.append(creation.create(store, descriptor, Naming(), (), id, zeroed=original.adopts)[0])
-    return made
 
 
 def chunks(segments: list[Mapping]) -> Iterator[Array]:

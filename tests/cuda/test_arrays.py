@@ -172,7 +172,8 @@ def test_a_killed_worker_takes_only_classic_arrays_with_it():
 
 
 def test_a_slow_gpu_holds_up_nobody_else():
-    held, peer = sa.empty(1, device="cuda"), new_peer()
+    # Behind a classic handle, so that the worker is not dismissed as idle.
+    held, peer = sa.cuda.empty_ipc(1), new_peer()
     (worker,) = psutil.Process(sa.stats().daemon_pid).children()
     worker.suspend()
     peer.begin_waiting("sa.empty(1 << 20, device='cuda')")

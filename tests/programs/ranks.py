@@ -53,7 +53,8 @@ def one_rank_builds_and_each_store_gets_one_copy():
 def hosts_that_have_the_version_receive_nothing():
     held = sa.share(np.full(3, RANK // 2), name="x", version=str(RANK // 2)) if RANK % 2 else None
     dist.barrier()
-    assert get_or_create("x", lambda: 1 / 0).tolist() == [RANK // 2] * 3
+    with pytest.raises(sa.MismatchError, match="versions"):
+        get_or_create("x", lambda: 1 / 0)
     before = sa.info("x").id
     dist.barrier()
     value = get_or_create("x", lambda: 1 / 0, version="1", keep=True)
@@ -70,11 +71,20 @@ def a_failure_is_raised_on_every_rank():
     with pytest.raises(ValueError, match="different names"):
         get_or_create(f"y{RANK}", list)
     with pytest.raises(TypeError, match="Vector"):
-        get_or_create("y", lambda: sa.Vector(int))
+        get_or_create("y", lambda: sa.Vector(int), keep=True)
+    with pytest.raises(RuntimeError if RANK else SystemExit, match="no data"):
+        get_or_create("y", lambda: sys.exit("no data"))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(sa.StoreFullError):
         patch.setenv("SHMARRAY_STORE", f"limited-{RANK // 2}")
         patch.setenv("SHMARRAY_CAPACITY", "1MiB" if RANK >= 2 else "1GiB")
         get_or_create("z", lambda: np.ones(MIB))
+
+
+def a_private_write_is_not_sent():
+    if RANK == 0:
+        held = sa.share(torch.zeros(3), name="t"), sa.attach("t", mode="r")
+        held[1].add_(7)
+    assert get_or_create("t", list).tolist() == [0, 0, 0]
 
 
 def a_group_needs_only_its_members():
@@ -93,9 +103,9 @@ def survive(victim, moment):
     if victim == RANK and moment == "relay":
         _ranks.Ranks.relay = die
     dist.barrier()
-    with pytest.raises(RuntimeError, match=f"rank {victim} died"):
+    with pytest.raises(RuntimeError, match=f"rank {victim} died") as kept:
         get_or_create("x", die if moment == "factory" else lambda: np.ones(9 * MIB))
-    print("raised", sa.exists("x") and RANK > 0, flush=True)
+    print("raised", RANK > 0 and sa.stats().segments > 0 and kept.value, flush=True)
     sys.stdin.read()
     os._exit(0)
 
@@ -106,6 +116,7 @@ if sys.argv[1:]:
 one_rank_builds_and_each_store_gets_one_copy()
 hosts_that_have_the_version_receive_nothing()
 a_failure_is_raised_on_every_rank()
+a_private_write_is_not_sent()
 a_group_needs_only_its_members()
 dist.barrier()
 dist.destroy_process_group()
