@@ -1,6 +1,5 @@
 """`distributed.get_or_create`: who builds, who receives, and who attaches."""
 
-import functools
 import os
 import socket
 from collections.abc import Callable
@@ -58,10 +57,10 @@ def get_or_create(
             chain = [source, *receivers.values()]
             originals = ranks.each(lambda: rank.offer() if ranks.own == source else [])[source]
             ranks.each(lambda: rank.allocate(originals) if ranks.own in chain[1:] else None)
-            relay = functools.partial(ranks.relay, chain=chain)
-            for lost in ranks.each(lambda: relay(_replicas.chunks(rank.segments)) if ranks.own in chain else None):
-                if lost:
-                    raise RankError(lost)
+            # Not as a step: a rank that left it early would wait for an answer from one that waits for its chunks.
+            lost = ranks.relay(_replicas.chunks(rank.segments), chain) if ranks.own in chain else None
+            if reason := next(filter(None, ranks.each(lambda: lost)), None):
+                raise RankError(reason)
             # Only now: a rank relays on after it has lost its source, so the next cannot tell by itself.
             reports = ranks.each(lambda: rank.publish() if ranks.own in chain[1:] else rank.report())
         here = reports[ranks.own].store

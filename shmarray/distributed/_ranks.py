@@ -60,16 +60,18 @@ class Ranks:
         place, lost = chain.index(self.own), None
         for chunk in chunks:
             landing = chunk if device_of(chunk) is None else np.empty(len(chunk), np.uint8)
-            if landing is not chunk and not place:
-                copying.copy(landing, chunk)
-            for neighbour, move in ((place - 1, self._receive), (place + 1, self._send)):
+            steps = [
+                (landing is not chunk and place == 0, copying.copy, landing, chunk),
+                (place > 0, self._receive, landing, chain[place - 1]),
+                (place < len(chain) - 1, self._send, landing, chain[(place + 1) % len(chain)]),
+                (landing is not chunk and place > 0, copying.copy, chunk, landing),
+            ]
+            for applies, step, *arguments in steps:
                 try:
-                    if 0 <= neighbour < len(chain):
-                        move(landing, chain[neighbour])
-                except RankError as error:
+                    if applies:
+                        step(*arguments)  # type: ignore[operator]
+                except Error as error:
                     lost = lost or str(error)
-            if landing is not chunk and place:
-                copying.copy(chunk, landing)
         return lost
 
     def _gather(self, own: object) -> list[Any]:
