@@ -29,6 +29,9 @@ class Channel:
     def open_sender(self):
         pass
 
+    def close(self):
+        """In each process."""
+
 
 class Queue(Channel):
     def __init__(self, to_shared):
@@ -76,6 +79,9 @@ class Iceoryx(Channel):
         sample.assume_init().send()
         self.ready.release()
 
+    def close(self):
+        vars(self).clear()
+
     def open_receiver(self):
         self.subscriber = self.service().subscriber_builder().create()
 
@@ -88,7 +94,7 @@ class Iceoryx(Channel):
 
 
 @contextlib.contextmanager
-def child(work):
+def child(work, finish=int):
     """Gives a function that has the child run `work` once more."""
     ours, theirs = CONTEXT.Pipe()
 
@@ -96,6 +102,7 @@ def child(work):
         torch.set_num_threads(1)
         while theirs.recv():
             work()
+        finish()
 
     process = CONTEXT.Process(target=serve, daemon=True)
     process.start()
@@ -127,7 +134,8 @@ def stream(count=100):
                 channel.receive()
 
         opened = []
-        start = stack.enter_context(child(produce))
+        stack.callback(channel.close)
+        start = stack.enter_context(child(produce, channel.close))
         return lambda: timed(consume)() / count
 
     with contextlib.ExitStack() as stack:
