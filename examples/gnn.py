@@ -33,6 +33,7 @@ class Sampler:
 
 
 def train():
+    torch.manual_seed(dist.get_rank())
     graph = sa.distributed.get_or_create("examples/graph", build_graph, mode="r")
     own_nodes = range(dist.get_rank(), NODES, dist.get_world_size())
     loader = sa.torch.DataLoader(own_nodes, 250, shuffle=True, num_workers=2, collate_fn=Sampler(graph))

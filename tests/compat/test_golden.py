@@ -44,8 +44,10 @@ def test_a_format_1_store_opens_whole():
     for entry in entries("holds"):
         segment, kind, *_ = entry.split(".")
         if kind != "part":
-            held[kind] = values.rebuild(attachment.by_id(store.current(), segment, "r", through_hold=False)).tolist()
+            # Held while its link goes, since only the drop tells the daemon to look.
+            array = values.rebuild(attachment.by_id(store.current(), segment, "r", through_hold=False))
             (store_path() / "holds" / entry).unlink()
+            held[kind] = array.tolist()
     assert held == {"linger": 7, "ticket": [9, 9]}
 
 
