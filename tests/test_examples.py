@@ -22,8 +22,7 @@ def test_ranks_and_their_workers_train_on_one_graph():
     output = torchrun(2, EXAMPLES / "gnn.py")
     accuracies, graphs = zip(*re.findall(r"accuracy (\S+) on the graph (\w+)", output), strict=True)
     assert (output.count("building"), len(graphs), len(set(graphs))) == (1, 2, 1)
-    # Chance is 0.25, and one batch's accuracy is 0.85 give or take 0.03.
-    assert min(map(float, accuracies)) > 0.7
+    assert min(map(float, accuracies)) > 0.8
 
 
 def test_a_model_is_swapped_under_load_with_no_failed_request():
