@@ -6,6 +6,7 @@ call. KeyboardInterrupt strikes wherever Python could raise it: on entering a fu
 
 import contextlib
 import gc
+import io
 import itertools
 import os
 import pickle
@@ -189,6 +190,35 @@ class CacheWriter(Role):
         assert all(np.array_equal(sample, DATA) for sample in sa.data.cached([DATA, DATA], "cache"))
         sa.unlink("cache")
         super().check()
+
+
+class FileLoader(Role):
+    def prepare(self):
+        np.savez(file := io.BytesIO(), a=DATA, b=DATA)
+        self.archive = file.getvalue()
+
+    def act(self):
+        sa.load(io.BytesIO(self.archive), name="loaded")
+
+    def bystand(self):
+        super().bystand()
+        with contextlib.suppress(sa.NotFoundError):
+            assert [np.array_equal(array, DATA) for array in sa.attach("loaded").values()] == [True, True]
+
+
+class PosixNamer(Role):
+    def prepare(self):
+        self.link = f"/dev/shm/shmarray.{sa.info(sa.share(DATA, name='x', keep=True)).id}"
+
+    def act(self):
+        name = sa.posix_name(sa.attach("x"))
+        assert f"/dev/shm/{name}" == self.link
+        assert np.array_equal(sa.attach_posix(name, DATA.shape, DATA.dtype), DATA)
+
+    def check(self):
+        sa.unlink("x")
+        super().check()
+        assert not os.path.exists(self.link)
 
 
 def interrupt(role, moment):

@@ -6,15 +6,27 @@ import pytest
 
 from tests.support import ROOT, UNDER_A_SHELL, python, run
 
+ROLES = [
+    "Creator",
+    "Attacher",
+    "Sender",
+    "Receiver",
+    "Builder",
+    "LockOwner",
+    "Packer",
+    "Appender",
+    "CacheWriter",
+    "FileLoader",
+    "PosixNamer",
+]
+
 
 def moments(program, *arguments):
     return int(run(*UNDER_A_SHELL, sys.executable, "-m", f"tests.programs.{program}", *arguments, cwd=ROOT).stdout)
 
 
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP", "KeyboardInterrupt"])
-@pytest.mark.parametrize(
-    "role", ["Creator", "Attacher", "Sender", "Receiver", "Builder", "LockOwner", "Packer", "Appender", "CacheWriter"]
-)
+@pytest.mark.parametrize("role", ROLES)
 def test_a_client_struck_at_any_moment_leaks_and_breaks_nothing(role, fault):
     assert moments("faults", role, fault) > 10
 
