@@ -1,5 +1,6 @@
 """What sort of thing an object is, as far as its arrays go, and how to take apart those that pickle by copying."""
 
+import contextlib
 import copyreg
 import enum
 import pickle
@@ -27,6 +28,7 @@ class Kind(enum.Enum):
     ARRAY_SUBCLASS = enum.auto()
     MASKED = enum.auto()
     BUFFER = enum.auto()
+    ARROW_ARRAY = enum.auto()
     ARROW_BUFFER = enum.auto()
     ARROW_COLUMN = enum.auto()
     TENSOR = enum.auto()
@@ -40,6 +42,7 @@ class Kind(enum.Enum):
 _FOREIGN_BASES = {
     ("numpy.ma", "MaskedArray"): Kind.MASKED,
     ("cupy", "ndarray"): Kind.CUPY,
+    ("pyarrow", "Array"): Kind.ARROW_ARRAY,
     ("pyarrow", "Buffer"): Kind.ARROW_BUFFER,
     ("pandas.arrays", "ArrowExtensionArray"): Kind.ARROW_COLUMN,
     ("torch", "Tensor"): Kind.TENSOR,
@@ -116,6 +119,21 @@ def readable(obj: Any) -> Any:
 
         return tensors.elements_of(obj) if tensors.is_plain(obj) else obj
     return obj
+
+
+def without_parent(obj: Any, kind: Kind) -> Any:
+    """A pickle reduction for a slice that would bring the whole of its parent along, or NotImplemented."""
+    if kind is Kind.ARROW_ARRAY:
+        pyarrow = sys.modules["pyarrow"]
+        # Not every release can measure and join every type.
+        with contextlib.suppress(pyarrow.ArrowException):
+            if obj.nbytes < obj.get_total_buffer_size() // 2:
+                return pyarrow.concat_arrays([obj]).__reduce__()
+    elif kind is Kind.TENSOR and _pickles_like(type(obj), sys.modules["torch"].Tensor):
+        from shmarray._objects import tensors
+
+        return tensors.reduce_without_parent(obj)
+    return NotImplemented
 
 
 def take_apart(obj: Any, kind: Kind, can_refer: CanRefer) -> Any:

@@ -38,7 +38,7 @@ class Packed(NamedTuple):
 def pack(
     obj: object, can_refer: CanRefer = lambda _: True, *, elements_only: bool = False, moving_to: str | None = None
 ) -> Packed:
-    """With `elements_only` a tensor or a container comes as its elements, without the rest of a data set.
+    """With `elements_only` a tensor, an Arrow array or a container comes without the rest of its data set.
 
     `moving_to` is the kind of device that its arrays are meant for; what would not work there is refused.
     """
@@ -133,8 +133,11 @@ class _Packer(pickle.Pickler):
             is_subclass = self._moving_to == "cuda" and kind in (Kind.ARRAY_SUBCLASS, Kind.MASKED)
             if is_subclass or type(obj).__module__.partition(".")[0] in _CANNOT_MOVE_TO[self._moving_to]:
                 raise self._cannot_move(obj)
-        if kind is Kind.CONTAINER and self._elements_only:
-            return NotImplemented
+        if self._elements_only:
+            if kind is Kind.CONTAINER:
+                return NotImplemented
+            if (reduced := kinds.without_parent(obj, kind)) is not NotImplemented:
+                return reduced
         return kinds.take_apart(obj, kind, self._can_refer)
 
     def _cannot_move(self, obj: object) -> CudaError:

@@ -157,6 +157,27 @@ def reduce(tensor: torch.Tensor) -> Any:
     return rebuild, _with_typed_storage(arguments)
 
 
+def reduce_without_parent(tensor: torch.Tensor) -> Any:
+    """`reduce`, but a view does not bring the rest of its storage."""
+    if tensor.layout != torch.strided:
+        return NotImplemented
+    rebuild, arguments = reduce(tensor)
+    if rebuild is torch._tensor._rebuild_from_type_v2:
+        return rebuild, (*arguments[:2], _cut(arguments[0], arguments[2], tensor), *arguments[3:])
+    return rebuild, _cut(rebuild, arguments, tensor)
+
+
+def _cut(rebuild: Any, arguments: tuple[Any, ...], tensor: torch.Tensor) -> tuple[Any, ...]:
+    if rebuild not in (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3):
+        return arguments
+    (storage, dtype), (offset, shape, strides) = untyped_parts(arguments[0]), arguments[1:4]
+    if storage.nbytes() <= tensor.nbytes:
+        return arguments
+    # A bare tensor, since a subclass may have its own ideas of a copy.
+    elements = torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, offset, shape, strides).clone()
+    return typed_storage(elements.untyped_storage(), dtype), 0, shape, elements.stride(), *arguments[4:]
+
+
 def _with_typed_storage(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     # For newer dtypes, torch pickles an untyped storage and counts on getting back a typed one.
     if isinstance(arguments[0], torch.UntypedStorage):

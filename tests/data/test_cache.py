@@ -66,3 +66,30 @@ def test_a_full_cache_still_gives_private_copies():
     for index in range(2):
         cache[index][:] = 1
     assert (rows.any(), cache.shape) == (False, (4, 3))
+
+
+def test_a_slice_of_arrow_data_is_stored_without_its_parent():
+    pa, pd = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    numbers = range(100_000)
+    table = pa.table({"n": numbers, "s": [None if n % 2 else str(n) for n in numbers], "l": [[n] for n in numbers]})
+    frame = table.select(["n", "s"]).to_pandas(types_mapper=pd.ArrowDtype)
+    samples = [table[5:8], table["s"][5:8], table["l"].chunk(0)[5:8], table.to_batches()[0][5:8], frame.iloc[5:8]]
+    for stored in (sa.data.cached(samples, "c"), sa.SharedList(samples)):
+        assert all(found.equals(sample) for found, sample in zip(stored, samples, strict=True))
+        assert sa.stats().nbytes < 100_000
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint16", "complex64"])
+def test_a_tensor_with_attributes_or_a_class_is_stored_without_its_parent(dtype):
+    torch = pytest.importorskip("torch")
+    from tests.data.tensor_classes import Image
+
+    parent = torch.arange(400_000).reshape(-1, 2, 4).remainder(251).to(getattr(torch, dtype))
+    samples = [parent[5], parent[6].T.as_subclass(Image), parent[::20_000, 1].conj(), parent[7].expand(3, 2, 4)]
+    for sample in samples:
+        sample.unit = "metre"
+    for stored in (sa.data.cached(samples, "c"), sa.SharedList(samples)):
+        for found, sample in zip(stored, samples, strict=True):
+            assert (type(found), found.dtype, vars(found)) == (type(sample), sample.dtype, {"unit": "metre"})
+            assert found.resolve_conj().tolist() == sample.resolve_conj().tolist()
+        assert sa.stats().nbytes < 100_000
