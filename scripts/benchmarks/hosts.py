@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shmarray as sa
-from benchmarks.harness import GIB, empty_pool, race, report, stop_daemon, timed
+from benchmarks.harness import GIB, empty_pool, race, report, stop_daemon, timed, wake_free_memory
 
 
 def measure(rank, meeting, results):
@@ -22,12 +22,22 @@ def measure(rank, meeting, results):
         if warm is not None:
             dist.broadcast(make() if rank else warm, 0, pair)
 
-    def together(work):
+    def fetch():
+        sa.distributed.get_or_create("data", list)
+
+    def into_new():
+        broadcast(lambda: torch.empty_like(warm))
+
+    def together(work, *, woken=False, pooled=False):
         def contender():
             dist.barrier()
             if rank == 2:
                 sa.zeros(1)
                 empty_pool()
+                if woken:
+                    wake_free_memory(2 * GIB)
+                if pooled:
+                    sa.empty(GIB, np.uint8)
             dist.barrier()
             return timed(lambda: (work(), dist.barrier()))()
 
@@ -35,8 +45,11 @@ def measure(rank, meeting, results):
 
     medians = race(
         {
-            "get_or_create, into fresh pages": together(lambda: sa.distributed.get_or_create("data", list)),
-            "broadcast, into a new tensor": together(lambda: broadcast(lambda: torch.empty_like(warm))),
+            "get_or_create, into fresh pages": together(fetch),
+            "broadcast, into a new tensor": together(into_new),
+            "get_or_create, into fresh pages, woken": together(fetch, woken=True),
+            "broadcast, into a new tensor, woken": together(into_new, woken=True),
+            "get_or_create, into the warm pool": together(fetch, pooled=True),
             "broadcast, into a warm tensor": together(lambda: broadcast(lambda: warm)),
         }
     )
