@@ -245,10 +245,12 @@ def send_signal(role, moment, fault):
             os._exit(1)
     status = os.waitpid(victim, os.WUNTRACED)[1]
     struck = os.WIFSTOPPED(status) or os.WIFSIGNALED(status)
-    role.bystand()
-    if os.WIFSTOPPED(status):
-        os.kill(victim, signal.SIGCONT)
-        status = os.waitpid(victim, 0)[1]
+    try:
+        role.bystand()
+    finally:
+        if os.WIFSTOPPED(status):
+            os.kill(victim, signal.SIGCONT)
+            status = os.waitpid(victim, 0)[1]
     assert status in (0, signal.SIGKILL), status
     return struck
 
