@@ -1,6 +1,7 @@
 """torch tensors as arrays, and back. Only reached once torch is imported."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from shmarray._os import cuda_driver
 # Set on a storage that we made: its address alone cannot say which stored value it belongs to.
 _ROOT = "_shmarray_root"
 _DEVICES = ("cpu", "cuda")
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # The NumPy types that torch converts by itself.
 NUMPY_TYPES = "?bBhHiIlLefdFD"
 
@@ -158,8 +160,9 @@ def reduce(tensor: torch.Tensor) -> Any:
 
 
 def reduce_without_parent(tensor: torch.Tensor) -> Any:
-    """`reduce`, but a view does not bring the rest of its storage."""
-    if tensor.layout != torch.strided:
+    """`reduce`, but a view of less than half its storage does not bring the rest."""
+    # A subclass that dispatches by itself may have a storage with no memory behind it.
+    if tensor.layout != torch.strided or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return NotImplemented
     rebuild, arguments = reduce(tensor)
     if rebuild is torch._tensor._rebuild_from_type_v2:
@@ -171,10 +174,12 @@ def _cut(rebuild: Any, arguments: tuple[Any, ...], tensor: torch.Tensor) -> tupl
     if rebuild not in (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3):
         return arguments
     (storage, dtype), (offset, shape, strides) = untyped_parts(arguments[0]), arguments[1:4]
-    if storage.nbytes() <= tensor.nbytes:
+    unexpanded = [length if stride else min(length, 1) for length, stride in zip(shape, strides, strict=True)]
+    if 2 * math.prod(unexpanded) * tensor.itemsize >= storage.nbytes():
         return arguments
-    # A bare tensor, since a subclass may have its own ideas of a copy.
-    elements = torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, offset, shape, strides).clone()
+    # Bare integers, since a subclass may have its own ideas of a copy, and torch cannot copy every dtype.
+    bare = torch.empty(0, dtype=_INTEGERS.get(tensor.itemsize, tensor.dtype), device=storage.device)
+    elements = bare.set_(storage, offset, unexpanded, strides).clone().expand(shape)
     return typed_storage(elements.untyped_storage(), dtype), 0, shape, elements.stride(), *arguments[4:]
 
 

@@ -86,6 +86,7 @@ def test_a_tensor_with_attributes_or_a_class_is_stored_without_its_parent(dtype)
 
     parent = torch.arange(400_000).reshape(-1, 2, 4).remainder(251).to(getattr(torch, dtype))
     samples = [parent[5], parent[6].T.as_subclass(Image), parent[::20_000, 1].conj(), parent[7].expand(3, 2, 4)]
+    samples.append(parent[8, :0])
     for sample in samples:
         sample.unit = "metre"
     for stored in (sa.data.cached(samples, "c"), sa.SharedList(samples)):
@@ -93,3 +94,42 @@ def test_a_tensor_with_attributes_or_a_class_is_stored_without_its_parent(dtype)
             assert (type(found), found.dtype, vars(found)) == (type(sample), sample.dtype, {"unit": "metre"})
             assert found.resolve_conj().tolist() == sample.resolve_conj().tolist()
         assert sa.stats().nbytes < 100_000
+
+
+def test_an_expanded_slice_is_stored_once_without_its_parent():
+    torch = pytest.importorskip("torch")
+    sample = torch.arange(400_000)[8:12].expand(1_000_000, 4)
+    sample.unit = "metre"
+    stored = sa.SharedList([sample])
+    assert (stored[0].equal(sample), stored[0].stride()) == (True, (0, 1))
+    assert sa.stats().nbytes < 100_000
+
+
+@pytest.mark.parametrize("dtype", ["uint4", "int4", "bits16", "float4_e2m1fn_x2", "complex128"])
+def test_a_slice_of_any_dtype_keeps_its_bytes(dtype):
+    torch = pytest.importorskip("torch")
+    rows = torch.arange(400_000).remainder(251).to(torch.uint8).reshape(-1, 16)
+    sample = rows.view(getattr(torch, dtype))[5]
+    sample.unit = "metre"
+    stored = sa.SharedList([sample])
+    assert (stored[0].dtype, stored[0].view(torch.uint8).tolist()) == (sample.dtype, rows[5].tolist())
+    assert sa.stats().nbytes < 100_000
+
+
+def test_large_overlapping_views_in_one_sample_are_stored_once():
+    torch = pytest.importorskip("torch")
+    from tests.data.tensor_classes import Image
+
+    parent = torch.arange(500_000).reshape(500, -1).as_subclass(Image)
+    windows = [parent[start : start + 400] for start in range(20)]
+    stored = sa.SharedList([windows])
+    assert all(found.equal(window) for found, window in zip(stored[0], windows, strict=True))
+    assert sa.stats().nbytes < 1.1 * parent.nbytes
+
+
+def test_a_slice_that_has_no_memory_of_its_own_is_refused():
+    torch = pytest.importorskip("torch")
+    from tests.data.tensor_classes import Wrapper
+
+    with pytest.raises(RuntimeError, match="invalid python storage"):
+        sa.SharedList([Wrapper(torch.zeros(100, 4)[90])])
