@@ -61,6 +61,15 @@ def has_exited(pid):
         return True
 
 
+def open_files(pid):
+    """Where its descriptors lead, leaving out those that it closes meanwhile."""
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(link))
+    return targets
+
+
 def kill(pid):
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: has_exited(pid), f"pid {pid} to die")

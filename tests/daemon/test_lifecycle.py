@@ -3,14 +3,13 @@ import resource
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 import shmarray as sa
 from shmarray._client import connection
-from tests.support import cli, frozen, has_exited, python, start_daemon, stop_daemon, store_path, wait_until
+from tests.support import cli, frozen, has_exited, open_files, python, start_daemon, stop_daemon, store_path, wait_until
 
 
 def test_it_stays_while_the_store_has_something_and_then_leaves_no_trace():
@@ -59,7 +58,7 @@ def test_it_sheds_what_its_starter_had(tmp_path):
     assert os.getsid(daemon.pid) != os.getsid(0)
     assert "CUDA_VISIBLE_DEVICES" not in daemon.environ()
     assert len(set(daemon.rlimit(resource.RLIMIT_NOFILE))) == 1
-    assert "/dev/zero" not in [os.readlink(fd) for fd in Path(f"/proc/{daemon.pid}/fd").iterdir()]
+    assert "/dev/zero" not in open_files(daemon.pid)
     assert not [mapping for mapping in daemon.memory_maps() if "numpy" in mapping.path]
     assert {path.stat().st_mode & 0o777 for path in (store_path() / "segments").iterdir()} == {0o600}
     daemon.terminate()
