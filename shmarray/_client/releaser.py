@@ -118,12 +118,17 @@ def keep_until_done(things: object, device: int, stream: int | None) -> None:
     _events.items.put(event)
 
 
-def settle() -> None:
-    """Finish releasing what this process has dropped, so that no later call finds it."""
+def drop_finished() -> None:
+    """Let go of what is kept for work that has run, without waiting for the thread to get its turn."""
     if _events.thread is not None:
         with _kept_lock:
             for key in [key for key, (event, _) in _kept.items() if event.is_done()]:
                 del _kept[key]
+
+
+def settle() -> None:
+    """Finish releasing what this process has dropped, so that no later call finds it."""
+    drop_finished()
     if _mappings.thread is not None:
         _mappings.catch_up()
 

@@ -199,6 +199,8 @@ def _return_after_queued_work() -> None:
         for slot in ended:
             slot.flags[_RECEIVED] = 0
             slot.delay = None
+        # While a slot is late, its worker makes new ones, and each must be pinned.
+        releaser.drop_finished()
 
 
 def _mapped_for(worker: int) -> _Mapped:

@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 import random
+import threading
 import types
 import weakref
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
+from shmarray._client import releaser
 from tests.cuda.gpu import finish, host, new_stream, queue_copy, queue_fill, setting, stalled, standin
 from tests.data.datasets import WIDTH, Rows
 from tests.support import wait_until
@@ -156,14 +158,21 @@ def test_no_slot_is_reused_under_a_copy_that_nobody_announced(front, workers):
 
 
 @pytest.mark.standin
+@pytest.mark.parametrize("starved", [False, True])
 @pytest.mark.parametrize("old_driver", [False, True])
-def test_slots_are_pinned_once(old_driver):
+def test_slots_are_pinned_once(old_driver, starved):
     if old_driver:
         setting("old-driver").touch()
+    resume = threading.Event()
+    if starved:
+        # The thread that waits for events gets no turn, as on a busy machine.
+        releaser._events.items.put(types.SimpleNamespace(wait=lambda: resume.wait(60), destroy=lambda: None))
     stream, out = new_stream(), sa.empty((200, WIDTH), "f4", device="cuda")
     for number, batch in enumerate(sa.data.DataLoader(Rows(200), num_workers=1, pin_memory=True)):
         queue_copy(out[number].data.ptr, address(batch), 4 * WIDTH, stream)
+    resume.set()
     assert host(out)[:, 0].tolist() == list(range(200))
+    # Four are in use at most, but a slot that idles for a dozen batches is made again when it is needed.
     assert standin().standin_pins_made() < 50
 
 
