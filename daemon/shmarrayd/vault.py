@@ -6,14 +6,14 @@ trailer and the holders' locks are all on the memfd.
 
 import os
 
-from shmarray._os.files import File, Open
+from shmarray._os.files import File, Open, new_memfd
 from shmarray._store import holds
 from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
 
 
 def new_memory() -> File:
     # The kernel does not count memfd_create's own file as open, which would spoil the pool's proof.
-    with File(os.memfd_create("shmarray", os.MFD_CLOEXEC)) as original:
+    with new_memfd(b"shmarray") as original:
         os.fchmod(original.fileno(), 0o600)
         return reopen(original, "r+")
 

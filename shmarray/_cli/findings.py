@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from shmarray._client import connection, store
 from shmarray._errors import CudaError, Error
 from shmarray._os import cuda_driver, inotify, limits, memory, procfs
-from shmarray._os.files import File
+from shmarray._os.files import O_PATH, new_memfd
 from shmarray._store import protocol, settings, sizes
 from shmarray._store.directory import SEGMENTS
 
@@ -49,7 +49,7 @@ def _space() -> Finding:
         base = os.path.dirname(base)
     if not os.access(base, os.W_OK):
         return Finding("fail", f"{base} is not writable", "set SHMARRAY_DIR to a directory that is")
-    fd = os.open(base, os.O_PATH)
+    fd = os.open(base, O_PATH)
     try:
         in_memory, space = limits.is_tmpfs(fd), os.fstatvfs(fd)
     finally:
@@ -76,7 +76,7 @@ def _memory() -> Finding:
 
 
 def can_collapse() -> bool:
-    with File(os.memfd_create("probe"), "r+") as file, mmap.mmap(-1, 2 * memory.HUGE_PAGE) as room:
+    with new_memfd(b"probe") as file, mmap.mmap(-1, 2 * memory.HUGE_PAGE) as room:
         file.truncate(memory.HUGE_PAGE)
         file.write(b"\0")
         address = memory.round_up(memory.address_of(room), memory.HUGE_PAGE)

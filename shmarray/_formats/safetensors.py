@@ -1,37 +1,55 @@
-"""safetensors files, and the JSON index of a model that is split among several."""
+"""safetensors files, and the JSON index of a model that is split among several.
+
+A file is the length of a JSON header, that header, and the tensors' bytes with no gap. The `safetensors` library is
+not used, because it cannot be installed on free-threaded Python and a dependency cannot leave out that build alone.
+The tests compare both directions with it, byte for byte.
+"""
 
 import os
-import shutil
 import struct
-import tempfile
 from typing import Any
 
 import msgspec
-import numpy as np
-import safetensors
 
-from shmarray._arrays import dtypes, layout
+from shmarray._arrays import dtypes
 from shmarray._errors import FormatError
 from shmarray._formats import sources, targets
 from shmarray._formats.sources import Contents, Source, Unread
 from shmarray._objects.kinds import KINDS, Kind
-from shmarray._os.files import File, write_all
 
 _LENGTH = struct.Struct("<Q")
-# The library's own limit.
+# The format's own limit.
 _LONGEST_HEADER = 100_000_000
+_METADATA = "__metadata__"
+# In the order in which they are written. The widest come first, so that every tensor is aligned.
 _DTYPES = {
-    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BOOL": "bool",
-    "BF16": "bfloat16",
+    "U64": "uint64",
+    "I64": "int64",
+    "F64": "float64",
     "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
+    "F32": "float32",
+    "U32": "uint32",
+    "I32": "int32",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "U16": "uint16",
+    "I16": "int16",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
 }
+_CODES = {name: code for code, name in _DTYPES.items()}
+
+
+class _Tensor(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 class _Index(msgspec.Struct):
@@ -51,20 +69,25 @@ def _read_shard(source: Source) -> dict[str, Unread]:
     offset = _LENGTH.size + _LENGTH.unpack(source.read(0, _LENGTH.size))[0]
     if offset > _LONGEST_HEADER:
         raise FormatError(f"it is no safetensors file: its header claims {offset} bytes")
-    arrays = {}
-    # The library wants a path. It gets a file of the same size, with the header and a hole.
-    with File(os.memfd_create("header"), "r+") as outline:
-        write_all(outline.fileno(), source.read(0, offset), 0)
-        outline.truncate(source.size)
-        try:
-            with safetensors.safe_open(f"/proc/self/fd/{outline.fileno()}", "numpy") as file:
-                for key in file.offset_keys():
-                    tensor = file.get_slice(key)
-                    arrays[key] = source.array(offset, tuple(tensor.get_shape()), _dtype(key, tensor.get_dtype()))
-                    offset += arrays[key].nbytes
-        except safetensors.SafetensorError as error:
-            raise FormatError(f"it is cut short or damaged: {error}") from None
+    start, arrays = offset, {}
+    for key, tensor in _read_header(source.read(_LENGTH.size, offset - _LENGTH.size)):
+        array = arrays[key] = source.array(offset, tensor.shape, _dtype(key, tensor.dtype))
+        if tensor.data_offsets != (expected := (offset - start, offset - start + array.nbytes)):
+            raise FormatError(f"it is damaged: {key!r} claims the bytes {tensor.data_offsets}, and needs {expected}")
+        offset += array.nbytes
+    if offset < source.size:
+        raise FormatError(f"it has {source.size - offset} bytes after its last tensor")
     return arrays
+
+
+def _read_header(text: bytes) -> list[tuple[str, _Tensor]]:
+    """The tensors, in the order of their bytes."""
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        tensors = {key: msgspec.json.decode(field, type=_Tensor) for key, field in fields.items() if key != _METADATA}
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise FormatError(f"its header is damaged: {error}") from None
+    return sorted(tensors.items(), key=lambda item: item[1].data_offsets)
 
 
 def _dtype(key: str, code: str) -> dtypes.DType:
@@ -99,27 +122,23 @@ def _read_index(source: Source) -> dict[str, Unread]:
 
 def write(target: targets.Target, obj: Any) -> None:
     arrays = targets.named_arrays(obj, "a safetensors file")
-    if "__metadata__" in arrays:
+    if _METADATA in arrays:
         raise FormatError("a safetensors file cannot hold the key '__metadata__'")
     for key, array in arrays.items():
-        if array.dtype.name not in _DTYPES.values():
+        if array.dtype.name not in _CODES:
             raise FormatError(f"a safetensors file cannot hold {key!r}, of dtype {array.dtype}; use npz")
-    arrays = {key: np.asarray(targets.little_endian(array), order="C") for key, array in arrays.items()}
-    specifications = {
-        key: safetensors.TensorSpec(
-            dtype=array.dtype.name, shape=array.shape, data_ptr=layout.address_of(array), data_len=array.nbytes
-        )
-        for key, array in arrays.items()
-    }
     # transformers asks for this.
-    metadata = {"format": "pt"} if any(KINDS[type(value)] is Kind.TENSOR for value in obj.values()) else None
-    try:
-        if target.path is not None:
-            safetensors.serialize_file(specifications, target.path, metadata)
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            safetensors.serialize_file(specifications, path := os.path.join(folder, "draft"), metadata)
-            with open(path, "rb") as file:
-                shutil.copyfileobj(file, target)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write the safetensors file: {error}") from None
+    is_torch = any(KINDS[type(value)] is Kind.TENSOR for value in obj.values())
+    header: dict[str, object] = {_METADATA: {"format": "pt"}} if is_torch else {}
+    keys, offset = sorted(arrays, key=lambda key: (list(_CODES).index(arrays[key].dtype.name), key)), 0
+    for key in keys:
+        array = arrays[key]
+        header[key] = _Tensor(_CODES[array.dtype.name], array.shape, (offset, offset := offset + array.nbytes))
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % _LENGTH.size)
+    if _LENGTH.size + len(text) > _LONGEST_HEADER:
+        raise FormatError(f"a safetensors header holds {_LONGEST_HEADER} bytes, and these keys need {len(text)}")
+    target.write(_LENGTH.pack(len(text)) + text)
+    for key in keys:
+        for piece in targets.in_c_order(targets.little_endian(arrays[key])):
+            target.write(piece)

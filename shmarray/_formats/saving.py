@@ -30,16 +30,16 @@ def save_as(file: Any, obj: object, format: str | None, wrote: Callable[[int], N
     path = sources.path_of(file)
     writer = choice.for_writing(path, obj, is_file_object=not is_path) if format is None else choice.named(format)
     if not is_path or path is None:
-        writer.write(Target(file, None, wrote), obj)
+        writer.write(Target(file, wrote), obj)
     elif _DESCRIPTOR.match(path) or path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
         # A pipe, a device or what a shell has opened cannot be replaced.
         with open(path, "ab") as stream:
-            writer.write(Target(stream, None, wrote), obj)
+            writer.write(Target(stream, wrote), obj)
     else:
-        _replace(os.path.realpath(path), lambda stream, draft: writer.write(Target(stream, draft, wrote), obj))
+        _replace(os.path.realpath(path), lambda stream: writer.write(Target(stream, wrote), obj))
 
 
-def _replace(path: str, write: Callable[[Any, str], None]) -> None:
+def _replace(path: str, write: Callable[[Any], None]) -> None:
     folder = os.path.dirname(path)
     try:
         drafts = tempfile.TemporaryDirectory(prefix=".shmarray-", dir=folder)
@@ -47,12 +47,9 @@ def _replace(path: str, write: Callable[[Any, str], None]) -> None:
         raise OSError(error.errno, error.strerror, folder) from None
     with drafts:
         with open(draft := os.path.join(drafts.name, "draft"), "wb") as stream:
-            mode = os.fstat(stream.fileno()).st_mode
-            write(stream, draft)
-        # Opened again, since a library may have put another file there.
-        with open(draft, "rb") as written:
-            os.fchmod(written.fileno(), mode)
-            os.fsync(written.fileno())
+            write(stream)
+            stream.flush()
+            os.fsync(stream.fileno())
         if os.path.exists(path):
             shutil.copymode(path, draft)
         os.replace(draft, path)

@@ -18,10 +18,10 @@ _ELEMENTS_PER_WRITE = 1 << 21
 
 
 class Target(io.RawIOBase):
-    """Counts what is written. `path` is that of a draft, which a library may write by itself instead."""
+    """Counts what is written."""
 
-    def __init__(self, file: IO[bytes], path: str | None, wrote: Callable[[int], None]) -> None:
-        self.path, self._file, self._wrote, self._count = path, file, wrote, 0
+    def __init__(self, file: IO[bytes], wrote: Callable[[int], None]) -> None:
+        self._file, self._wrote, self._count = file, wrote, 0
 
     def writable(self) -> bool:
         return True

@@ -7,7 +7,6 @@ import operator
 import os
 
 import numpy as np
-import posix_ipc
 
 from shmarray._arrays import dtypes, layout, places
 from shmarray._arrays.layout import Array, ShapeLike
@@ -48,13 +47,13 @@ def attach_posix(posix_name: str, shape: ShapeLike, dtype: object, *, offset: in
 def _open(name: str, mode: Mode) -> File:
     if not isinstance(name, str):
         raise TypeError(f"a POSIX name must be a str, not {type(name).__name__}")
-    if not name.lstrip("/") or "/" in name.lstrip("/") or "\0" in name:
+    if name.lstrip("/") in ("", ".", "..") or "/" in name.lstrip("/") or "\0" in name:
         raise ValueError(f"{name!r} is no POSIX name, which has a '/' only at its start")
     try:
-        return File(posix_ipc.SharedMemory("/" + name.lstrip("/"), read_only=mode != "r+").fd)
-    except posix_ipc.ExistentialError:
+        return posix.open_segment(name.lstrip("/"), "r+" if mode == "r+" else "r")
+    except FileNotFoundError:
         raise NotFoundError(f"no POSIX segment is named {name!r}; see `ls /dev/shm`") from None
-    except posix_ipc.PermissionsError:
+    except PermissionError:
         raise PermissionError(errno.EACCES, f"this user may not open it with mode {mode!r}", name) from None
 
 

@@ -14,7 +14,14 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from shmarray._os.libc import last_error, libc
+
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
+
+# A Python that was built against an old C library, as conda's is, has neither this flag nor `os.memfd_create`.
+O_PATH = 0o10000000
+_MFD_CLOEXEC = 1
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350}
 
 
 class _Closable(Protocol):
@@ -36,6 +43,17 @@ Open = File | Handle
 def open_handle(path: str, flags: int, opener: Callable[[str, int], int]) -> Handle:
     # Chained in C, so that no KeyboardInterrupt comes between the open and its owner.
     return next(map(Handle.fromfd, map(opener, (path,), (flags,))))
+
+
+def new_memfd(label: bytes) -> File:
+    """A file in memory that has no path."""
+    if hasattr(libc, "memfd_create"):  # Since glibc 2.27.
+        fd = libc.memfd_create(label, _MFD_CLOEXEC)
+    else:
+        fd = libc.syscall(_SYS_MEMFD_CREATE.get(os.uname().machine, -1), label, _MFD_CLOEXEC)
+    if fd < 0:
+        raise last_error()
+    return File(fd, "r+")
 
 
 fork_guard = threading.RLock()

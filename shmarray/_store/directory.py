@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable
 
 from shmarray._errors import DaemonError
-from shmarray._os.files import File, Handle, open_handle
+from shmarray._os.files import O_PATH, File, Handle, open_handle
 from shmarray._store import names
 
 SEGMENTS = "segments"
@@ -33,7 +33,7 @@ class Directory:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self.fd = os.open(path, os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC)
+            self.fd = os.open(path, O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
                 raise DaemonError(f"cannot reach the store {path!r}: {error.strerror}") from None

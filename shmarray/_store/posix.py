@@ -7,6 +7,7 @@ import os
 import re
 import stat
 
+from shmarray._os.files import File
 from shmarray._store.directory import Directory
 
 _FOLDER = "/dev/shm"
@@ -15,6 +16,11 @@ _MARK = stat.S_IXUSR
 
 def name_of(segment: str) -> str:
     return f"shmarray.{segment}"
+
+
+def open_segment(name: str, mode: str) -> File:
+    """Open anybody's POSIX segment, as `shm_open` does on Linux."""
+    return File(f"{_FOLDER}/{name}", mode, opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW))
 
 
 def was_named(status: os.stat_result) -> bool:

@@ -102,12 +102,42 @@ def test_only_what_scipy_wrote_is_a_matrix_and_its_indices_are_checked():
 
 
 def test_safetensors_files_are_that_librarys(tmp_path):
-    from safetensors.numpy import load_file, save
-
+    library = pytest.importorskip("safetensors.numpy")
+    packed = {key: np.array(array, order="C") for key, array in ORDINARY.items()}
     sa.save(tmp_path / "x.safetensors", ORDINARY)
-    assert_same(load_file(tmp_path / "x.safetensors"), ORDINARY, strict=False)
-    theirs = save({key: np.array(array, order="C") for key, array in ORDINARY.items()}, {"note": "é"})
-    assert_same(sa.load(io.BytesIO(theirs)), ORDINARY, strict=False)
+    assert_same(library.load_file(tmp_path / "x.safetensors"), ORDINARY, strict=False)
+    assert_same(sa.load(io.BytesIO(library.save(packed, {"note": "é"}))), ORDINARY, strict=False)
+    assert saved({}, "safetensors") == library.save({})
+
+
+def test_safetensors_of_every_dtype_are_written_byte_for_byte_as_that_library_does():
+    torch, library = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
+    kinds = "bool bfloat16 complex64 float16 float32 float64".split()  # noqa: SIM905
+    kinds += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    kinds += [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+    shapes = {'é"\n': (2, 3), "scalar": (), "empty": (0, 2)}
+    tensors = {
+        key + kind: torch.ones(shape).to(getattr(torch, kind)) for kind in kinds for key, shape in shapes.items()
+    }
+    theirs = library.save(tensors, {"format": "pt"})
+    assert saved(tensors, "safetensors") == theirs
+    assert saved(sa.load(io.BytesIO(theirs), framework="torch"), "safetensors") == theirs
+
+
+def test_a_damaged_safetensors_file_is_refused_whenever_that_library_refuses_it():
+    library = pytest.importorskip("safetensors")
+    data, random, refused = saved({"a": GRID, "b": GRID[:1]}, "safetensors"), np.random.default_rng(0), 0
+    for _ in range(1500):
+        (changed := bytearray(data))[random.integers(data.index(b"}}") + 2)] = random.choice(list(b'0123468-," }'))
+        try:
+            theirs = {key: tensor["data"] for key, tensor in library.deserialize(bytes(changed))}
+        except library.SafetensorError:
+            with pytest.raises(sa.FormatError):
+                sa.load(io.BytesIO(changed), format="safetensors")
+            refused += 1
+        else:
+            assert {key: array.tobytes() for key, array in sa.load(io.BytesIO(changed)).items()} == theirs
+    assert 1000 < refused < 1500
 
 
 def test_a_sharded_model_loads_as_tensors_of_every_width(tmp_path):

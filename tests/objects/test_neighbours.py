@@ -7,7 +7,6 @@ from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import numpy as np
-import posix_ipc
 import pytest
 
 import shmarray as sa
@@ -39,6 +38,7 @@ def test_the_standard_librarys_segment_is_attached_checked_and_left_alone():
 
 
 def test_a_raw_segment_laid_out_as_dgls_goes_both_ways():
+    posix_ipc = pytest.importorskip("posix_ipc")
     theirs = posix_ipc.SharedMemory(None, posix_ipc.O_CREX, size=24)
     os.write(theirs.fd, np.arange(6, dtype="f4").tobytes())
     theirs.close_fd()
@@ -77,7 +77,7 @@ def test_a_posix_name_holds_nothing_and_goes_with_its_array(peer, fault):
 
 def test_memory_with_a_posix_name_is_still_held_in_transit_and_never_reused():
     array = sa.full(MIB, 3, "u1")
-    opened = posix_ipc.SharedMemory(sa.posix_name(array))
+    opened = pytest.importorskip("posix_ipc").SharedMemory(sa.posix_name(array))
     message = ForkingPickler.dumps(array)
     del array
     assert (sa.stats().segments, ForkingPickler.loads(message)[0]) == (1, 3)
