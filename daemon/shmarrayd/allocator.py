@@ -53,6 +53,7 @@ class Allocator:
                 raise StoreFullError(f"cannot make a segment in {path!r}: {error.strerror}; see `df -i`") from None
             raise
         self._segments.charge(segment, charge)
+        self._segments.cgroups[segment] = request.cgroup
         return segment, file, warm
 
     def grow(self, request: protocol.Grow) -> None:
@@ -75,6 +76,8 @@ class Allocator:
         self._pool.give_up()
 
     def _suits(self, request: protocol.Create, spare: Spare) -> bool:
+        if spare.cgroup != request.cgroup:
+            return False
         # A name in /dev/shm outlives the daemon, so a warm memfd is no reason to overflow.
         if spare.memory is not None:
             return request.overflow or not self._fits(request.size)
@@ -117,7 +120,12 @@ class Allocator:
         for segment, size in self._segments.charges.items():
             if size >= memory.HUGE_PAGE:
                 with self._segments.open(segment) as file:
-                    total -= max(0, size - 512 * os.fstat(file.fileno()).st_blocks)
+                    status = os.fstat(file.fileno())
+                committed = 512 * status.st_blocks
+                # gVisor reports every file as full. One with no trailer is not, whatever it says.
+                if committed >= status.st_size and self._segments.footer(segment) is None:
+                    committed = 0
+                total -= max(0, size - committed)
         return total
 
     def _full(self, asked: int, allowed: int) -> StoreFullError:

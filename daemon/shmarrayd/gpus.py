@@ -94,8 +94,9 @@ class Gpus:
             allocation.keeper.order(protocol.Free(segment))
 
     def _read(self, worker: _Worker) -> None:
+        files: list[File] = []
         try:
-            packet, files = sockets.receive(worker.channel, protocol.MAX_MESSAGE)
+            packet = sockets.receive(worker.channel, protocol.MAX_MESSAGE, files)
         except BlockingIOError:
             return
         except OSError:

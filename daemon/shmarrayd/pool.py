@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from shmarray._os import limits, locks
 from shmarray._os.files import Open
+from shmarray._store import protocol
 from shmarray._store.directory import POOL, Directory
 from shmarrayd.loop import Loop
 
-SMALLEST = 64 << 10
+SMALLEST = protocol.SMALLEST_REUSED
 
 _SECONDS = 0.9
 _MOST_SEGMENTS = 32
@@ -31,6 +32,8 @@ class Spare(NamedTuple):
     memory: Open | None
     committed: int
     expiry: float
+    # The one that its pages are charged to.
+    cgroup: str | None
 
 
 class Pool:
@@ -51,13 +54,13 @@ class Pool:
     def descriptors(self) -> int:
         return sum(spare.memory is not None for spare in self._spares) + len(self._freeing)
 
-    def retire(self, segment: str, file: Open, committed: int, overflow: bool) -> None:
+    def retire(self, segment: str, file: Open, committed: int, overflow: bool, cgroup: str | None) -> None:
         """Take a condemned segment out of segments/, and take over `file`, the daemon's locked one."""
         if 0 < committed < SMALLEST:
             self._directory.remove(f"segments/{segment}")
             file.close()
             return
-        spare = Spare(f"pool/{segment}", file if overflow else None, committed, time.monotonic() + _SECONDS)
+        spare = Spare(f"pool/{segment}", file if overflow else None, committed, time.monotonic() + _SECONDS, cgroup)
         wanted = self._has_room_for(committed)
         # It leaves segments/ first, so that nobody opens it after the proof.
         if wanted and not overflow:

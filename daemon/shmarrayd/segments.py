@@ -41,6 +41,8 @@ class Segments:
         self.charges: dict[str, int] = {}
         self.nbytes = 0
         self.vault: dict[str, Open] = {}
+        # Of those that this daemon made. The others' pages are not reused, since nobody knows who pays for them.
+        self.cgroups: dict[str, str | None] = {}
         self._never_closed: set[str] = set()
         self._pool = pool
         self._removed = removed
@@ -148,12 +150,13 @@ class Segments:
             self.directory.remove(name_path(footer.name))
         # The footer is written last, so with it the data is known to be committed, unless it has holes by design.
         is_dense = footer is not None and not footer.grows and self.charges[segment] >= size
-        committed = trailer.data_size(size, footer) if footer and is_dense else 0
+        committed = trailer.data_size(size, footer) if footer and is_dense and segment in self.cgroups else 0
         if posix.was_named(os.fstat(file.fileno())):
             posix.remove(segment)
             committed = 0
+        cgroup = self.cgroups.get(segment)
         self._uncount(segment)
-        self._pool.retire(segment, file, committed, overflow)
+        self._pool.retire(segment, file, committed, overflow, cgroup)
         if footer and footer.adopts:
             links = map(holds.parse, self.directory.entries(HOLDS))
             parts = tuple(part for part, hold in links if hold == holds.PartOf(segment))
@@ -172,5 +175,6 @@ class Segments:
         del self.sizes[segment]
         self.nbytes -= self.charges.pop(segment)
         self._never_closed.discard(segment)
+        self.cgroups.pop(segment, None)
         self._removed(segment)
         self.vault.pop(segment, None)

@@ -5,7 +5,6 @@ owner, and it stays so while any range in it is pinned.
 """
 
 import functools
-import os
 import warnings
 import weakref
 
@@ -16,8 +15,7 @@ from shmarray._arrays.layout import Array
 from shmarray._client import releaser
 from shmarray._client.mapping import Mapping
 from shmarray._errors import CudaError
-from shmarray._os import cuda_driver, memory
-from shmarray._os.files import fork_guard
+from shmarray._os import cuda_driver, fork, memory
 
 _Range = tuple[int, int]
 # Inside no array, so that `unpin` leaves it.
@@ -34,7 +32,7 @@ class _Registration:
 
 # By the id of the mapping or the owner.
 _registered: dict[int, _Registration] = {}
-os.register_at_fork(after_in_child=_registered.clear)
+fork.at(fork.Step.FORGET_GPU, _registered.clear)
 
 
 def _range_of(array: Array) -> _Range:
@@ -52,7 +50,7 @@ def _whole_of(array: Array) -> Mapping | Array:
 
 def pin(array: Array) -> None:
     if array.nbytes:
-        with fork_guard:
+        with fork.guard:
             ranges = _register(whole := _whole_of(array)).ranges
             ranges.add(_range_of(array))
             # Only a loader that pinned a slot itself waits for the copies from it before reusing it.
@@ -63,7 +61,7 @@ def pin(array: Array) -> None:
 def pin_whole(mapping: Mapping) -> None:
     """For as long as it is mapped. If the driver refuses, it stays pageable, which is slower and safe."""
     try:
-        with fork_guard:
+        with fork.guard:
             _register(mapping).ranges.add(_WHOLE)
     except CudaError as error:
         warnings.warn(f"a batch could not be pinned: {error}", stacklevel=1)
@@ -106,7 +104,7 @@ def _wait_and_unregister(key: int, _: object = None) -> None:
 
 def unpin(array: Array) -> None:
     whole, (start, stop) = _whole_of(array), _range_of(array)
-    with fork_guard:
+    with fork.guard:
         if (registration := _registered.get(id(whole))) is None:
             return
         registration.ranges = {each for each in registration.ranges if not start <= each[0] < each[1] <= stop}

@@ -87,6 +87,9 @@ def can_collapse() -> bool:
 def _huge_pages() -> Finding:
     if can_collapse():
         return Finding("ok", "large arrays get them")
+    if memory.huge_page_size() != memory.HUGE_PAGE:
+        size, page = sizes.show(memory.huge_page_size()), sizes.show(memory.PAGE)
+        return Finding("note", f"they have {size} here, and are not used; arrays get pages of {page}")
     return Finding(
         "warn",
         f"Linux {os.uname().release} gave none, so large arrays are slower to make and attach",

@@ -8,7 +8,7 @@ import weakref
 
 from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
-from shmarray._os.files import fork_guard
+from shmarray._os import fork
 
 # By store and name: the value's id, and the mappings that own it.
 _anchored: dict[tuple[Store, str], tuple[str, list[weakref.ref[Mapping]]]] = {}
@@ -16,7 +16,7 @@ _clean_at = 8
 
 
 def add(name: str, value: Mapping, memories: list[Mapping]) -> None:
-    with fork_guard:
+    with fork.guard:
         if len(_anchored) >= _clean_at:
             _release_lost_names()
         release(value.store, name)
@@ -29,13 +29,13 @@ def add(name: str, value: Mapping, memories: list[Mapping]) -> None:
 
 def release(store: Store, name: str, unless: str | None = None) -> None:
     """Call it when the name is removed, or given to the value whose id is `unless`."""
-    with fork_guard:
+    with fork.guard:
         segment, memories = _anchored.get((store, name), (unless, ()))
         if segment != unless:
             for reference in memories:
                 if (memory := reference()) is not None and memory.anchors:
                     memory.anchors.pop(name, None)
-            del _anchored[store, name]
+            _anchored.pop((store, name), None)
 
 
 def _release_lost_names() -> None:

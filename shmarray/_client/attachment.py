@@ -6,7 +6,8 @@ from shmarray._client.connection import Answer, ask, ensure_daemon
 from shmarray._client.mapping import Mapping, Mode, find, map_gpu_segment, map_segment
 from shmarray._client.store import Store
 from shmarray._errors import DaemonError, NotFoundError
-from shmarray._os.files import File, fork_guard
+from shmarray._os import fork
+from shmarray._os.files import File
 from shmarray._store import protocol, refcount
 from shmarray._store.directory import POOL, SEGMENTS, Directory
 
@@ -44,7 +45,9 @@ def if_plainly_live(store: Store, name: str, mode: Mode) -> Mapping | None:
     return None
 
 
-def by_name(store: Store, request: protocol.Find, mode: Mode, until: float) -> Mapping | File | None:
+def by_name(
+    store: Store, request: protocol.Find, mode: Mode, until: float, files: list[File] | None = None
+) -> Mapping | File | None:
     """The value that `request` asks for; or the lock that entitles the caller to build it; or, at `until`, None."""
     segment = resolve(store, supervised(store), request.name)
     if segment is not None and segment != request.other_than:
@@ -52,7 +55,7 @@ def by_name(store: Store, request: protocol.Find, mode: Mode, until: float) -> M
             return mapping
     elif not (request.wait or request.build):
         return None
-    answer = ask(store, request, until=until)
+    answer = ask(store, request, until=until, files=files)
     if isinstance(answer[0], protocol.Held):
         return _adopt(store, answer, mode)
     return answer[1][0] if isinstance(answer[0], protocol.Granted) else None
@@ -73,7 +76,7 @@ def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
     reply, files = answer
     assert isinstance(reply, protocol.Held)
     # Closed even on an error, whose traceback would otherwise hold the memory.
-    with fork_guard, files[0] as file, files[-1]:
+    with fork.guard, files[0] as file, files[-1]:
         mapping = find(reply.id, mode)
         if mapping is not None:
             return mapping
@@ -86,7 +89,7 @@ def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
 def _without_daemon(
     store: Store, segment: str, mode: Mode, through_hold: bool = False, found_as: str | None = None
 ) -> Mapping | None:
-    with fork_guard:
+    with fork.guard:
         mapping, directory = find(segment, mode), store.directory
         if mapping is not None or directory is None:
             return mapping

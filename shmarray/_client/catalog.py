@@ -10,8 +10,8 @@ from shmarray._client.connection import NoDaemon, ask, ensure_daemon
 from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
 from shmarray._errors import ExistsError, FormatError, NotFoundError
-from shmarray._os import procfs
-from shmarray._os.files import File, close_in_children, fork_guard
+from shmarray._os import fork, procfs, tracking
+from shmarray._os.files import File
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import POOL, SEGMENTS, Directory
@@ -49,12 +49,12 @@ def tidied(store: Store) -> Directory | None:
 
 
 def _open(directory: Directory, segment: str) -> File | None:
-    with fork_guard:
+    with fork.guard:
         try:
             file = directory.open(f"segments/{segment}")
         except FileNotFoundError:
             return None
-        close_in_children(file)
+        tracking.track(file)
     # Had it been condemned during the open, the pool might have given the file to another value.
     return file if directory.has(f"segments/{segment}") else None
 
@@ -195,7 +195,9 @@ def usage(store: Store) -> Usage:
 
 
 def is_in_store(mapping: Mapping) -> bool:
-    """False if its directory was deleted, or it was overflow memory whose daemon died."""
+    """False if its directory was deleted, or it was overflow memory whose daemon died, or it is another user's."""
+    if mapping.store.is_foreign():
+        return False
     directory = supervised(mapping.store)
     return directory is not None and directory.has(f"segments/{mapping.id}")
 

@@ -7,8 +7,8 @@ import time
 
 from shmarray._client.store import Store
 from shmarray._errors import DaemonError
-from shmarray._os import sockets
-from shmarray._os.files import File, fork_guard
+from shmarray._os import fork, native, sockets, tracking
+from shmarray._os.files import File
 from shmarray._store import protocol
 from shmarray._store.directory import LOG, SOCKET
 
@@ -16,7 +16,6 @@ from shmarray._store.directory import LOG, SOCKET
 DEADLINE_SECONDS = 10.0
 
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
-_LONGEST_POLL = 2_000_000.0
 
 Answer = tuple[protocol.Reply, list[File]]
 
@@ -25,27 +24,33 @@ class NoDaemon(Exception):
     """None runs, and the caller did not want one started."""
 
 
-def ask(store: Store, request: protocol.Request, *, start: bool = True, until: float = math.inf) -> Answer:
+def ask(
+    store: Store,
+    request: protocol.Request,
+    *,
+    start: bool = True,
+    until: float = math.inf,
+    files: list[File] | None = None,
+) -> Answer:
     """The daemon's answer; a failure is raised. A request still queued at `until` returns `Queued`.
 
-    Each call has a connection to itself, so threads and signal handlers need no lock.
+    Each call has a connection to itself, so threads and signal handlers need no lock. A caller that must close
+    the answer's descriptors even after a Ctrl-C passes the list that is to receive them as `files`.
     """
     packet = protocol.encode(request)
     deadline = time.monotonic() + DEADLINE_SECONDS
+    files = [] if files is None else files
     while True:
-        try:
-            connection = store.idle_connections.pop()
-        except IndexError:
-            connection = _connect(store, deadline, start)
+        connection = _idle_connection(store) or _connect(store, deadline, start)
         queued = reusable = False
         try:
             connection.send(packet, _NO_SIGNAL)
-            answer = _receive(connection, deadline)
+            answer = _receive(connection, deadline, files)
             if answer is None:
                 raise _no_answer(store)
             if isinstance(answer[0], protocol.Queued):
                 queued = True
-                if (final := _receive(connection, until)) is None:
+                if (final := _receive(connection, until, files)) is None:
                     return answer
                 answer = final
             if isinstance(request, protocol.Stop) and isinstance(answer[0], protocol.Done):
@@ -62,7 +67,7 @@ def ask(store: Store, request: protocol.Request, *, start: bool = True, until: f
             if reusable and not store.idle_connections:
                 store.idle_connections.append(connection)
             else:
-                connection.close()
+                tracking.close(connection)
         if isinstance(answer[0], protocol.Failure):
             raise protocol.error_of(answer[0])
         return answer
@@ -73,17 +78,26 @@ def ensure_daemon(store: Store) -> None:
     ask(store, protocol.Status())
 
 
+def _idle_connection(store: Store) -> sockets.Socket | None:
+    store.check_descriptors()
+    try:
+        connection = store.idle_connections.pop()
+    except IndexError:
+        return None
+    if tracking.is_ours(connection):
+        return connection
+    tracking.abandon_lost()
+    return None
+
+
 def _wait_readable(connection: sockets.Socket, until: float) -> bool:
-    while not connection.poll(1000 * min(max(until - time.monotonic(), 0.0), _LONGEST_POLL)):
-        if time.monotonic() >= until:
-            return False
-    return True
+    return bool(native.poll({connection.fileno(): native.select.POLLIN}, until))
 
 
-def _receive(connection: sockets.Socket, until: float) -> Answer | None:
+def _receive(connection: sockets.Socket, until: float, files: list[File]) -> Answer | None:
     if not _wait_readable(connection, until):
         return None
-    packet, files = sockets.receive(connection, protocol.MAX_MESSAGE)
+    packet = sockets.receive(connection, protocol.MAX_MESSAGE, files)
     if not packet:
         raise ConnectionResetError
     return protocol.decode_reply(packet), files
@@ -110,7 +124,7 @@ def _connect(store: Store, deadline: float, start: bool) -> sockets.Socket:
         if time.monotonic() > deadline:
             raise _no_answer(store)
         if runs:
-            time.sleep(pause)
+            native.sleep(pause)
             pause = min(2 * pause, 0.05)
         else:
             complaint = _launch(store, deadline)
@@ -123,7 +137,7 @@ def _launch(store: Store, deadline: float) -> str:
     from shmarray._store import launch
 
     try:
-        with fork_guard:
+        with fork.guard:
             process = subprocess.Popen(
                 launch.command(store.path),
                 stdin=subprocess.DEVNULL,

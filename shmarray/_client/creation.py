@@ -1,5 +1,6 @@
 """Making a segment, and giving it a name once it is whole."""
 
+import contextlib
 import errno
 import math
 import mmap
@@ -57,6 +58,8 @@ def create(
     while True:
         if value.gpu is None:
             request = protocol.Create(value.size + len(tail), claim, 0 if zeroed else value.size)
+            if value.size >= protocol.SMALLEST_REUSED:
+                request.cgroup = limits.cgroup_identity()
             file, mapping = _allocate_on_host(store, request, value, tail, pieces)
         else:
             file, mapping = _allocate_on_gpu(store, value, claim, classic, tail)
@@ -122,8 +125,10 @@ def grow(mapping: Mapping, committed: int, wanted: int) -> int:
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise
-            # Give back what was got, and have the daemon count only what is left.
-            mapping.madvise(mmap.MADV_REMOVE, mapping.start + committed, wanted - committed)
+            # Give back what was got, and have the daemon count only what is left. gVisor cannot give it back,
+            # and the next growth then uses it.
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_REMOVE, mapping.start + committed, wanted - committed)
             ask(mapping.store, protocol.Grow(mapping.id, committed + memory.PAGE))[1][0].close()
             raise StoreFullError(
                 f"no room in {mapping.store.path!r} to grow to {sizes.show(wanted)}: {error.strerror}"

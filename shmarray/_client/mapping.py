@@ -9,7 +9,6 @@ import bisect
 import errno
 import gc
 import mmap
-import os
 import weakref
 from collections.abc import Callable
 from typing import Literal, NoReturn
@@ -17,8 +16,8 @@ from typing import Literal, NoReturn
 from shmarray._client import gpus, releaser
 from shmarray._client.store import Store
 from shmarray._errors import CudaError, StoreFullError
-from shmarray._os import cuda_driver, memory, procfs
-from shmarray._os.files import File, fork_guard
+from shmarray._os import cuda_driver, fork, memory, native, procfs
+from shmarray._os.files import File
 from shmarray._store import protocol, sizes
 from shmarray._store.descriptor import Descriptor
 
@@ -70,11 +69,14 @@ class _KnownToTheDriver(Mapping):
 
 
 _by_id: dict[tuple[str, Mode], weakref.ref[Mapping]] = {}
-_addresses: list[int] = []
-_by_address: dict[int, weakref.ref[Mapping]] = {}
-# Not yet in those two: few mappings are ever looked for by address.
+# In order of address.
+_sorted: list[tuple[int, weakref.ref[Mapping]]] = []
+# Not yet in `_sorted`: few mappings are ever looked for by address.
 _unsorted: list[weakref.ref[Mapping]] = []
 _clean_at = 64
+# Held, inside the fork guard, while those two lists are searched or rearranged. A signal handler or a finalizer that
+# finds it held is in the middle of that, so it only reads and appends.
+_rearranging = native.thread.allocate_lock()
 
 
 def find(segment: str, mode: Mode) -> Mapping | None:
@@ -86,14 +88,23 @@ def find(segment: str, mode: Mode) -> Mapping | None:
 
 
 def containing(address: int) -> Mapping | None:
-    with fork_guard:
-        if _unsorted:
-            _sort()
-        index = bisect.bisect_right(_addresses, address)
-        mapping = _by_address[_addresses[index - 1]]() if index else None
-    if mapping is None or address >= mapping.address + max(mapping.descriptor.size, 1) or gc.is_finalized(mapping):
-        return None
-    return mapping
+    with fork.guard:
+        if _rearranging.locked():
+            candidates = _all_references()
+        else:
+            with _rearranging:
+                if _unsorted:
+                    _sort()
+                index = bisect.bisect_left(_sorted, (address + 1,))
+                candidates = [_sorted[index - 1][1]] if index else []
+    for reference in candidates:
+        if (mapping := reference()) is not None and 0 <= address - mapping.address < max(mapping.descriptor.size, 1):
+            return None if gc.is_finalized(mapping) else mapping
+    return None
+
+
+def _all_references() -> list[weakref.ref[Mapping]]:
+    return [*_unsorted, *(reference for _, reference in _sorted)]
 
 
 def map_gpu_segment(
@@ -120,7 +131,7 @@ def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, 
             mapping.start, mapping.address = 0, memory.address_of(mapping)
         else:
             # Huge pages are used only where the address is aligned, in every process.
-            mapping = Mapping(-1, length + memory.HUGE_PAGE - memory.PAGE, memory.RESERVATION)
+            mapping = Mapping(-1, length + memory.HUGE_PAGE, memory.RESERVATION)
             mapping.start = -memory.address_of(mapping) % memory.HUGE_PAGE
             mapping.address = memory.address_of(mapping) + mapping.start
         # "r" is private too, so that a library that ignores the read-only flag harms nobody.
@@ -139,44 +150,48 @@ def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, 
 
 def _register(mapping: Mapping) -> None:
     reference = weakref.ref(mapping)
-    with fork_guard:
-        if len(_unsorted) > _clean_at:
-            _clean()
+    with fork.guard:
+        if len(_unsorted) > _clean_at and not _rearranging.locked():
+            with _rearranging:
+                _clean()
         _unsorted.append(reference)
         if mapping.mode != "c":
             _by_id[mapping.id, mapping.mode] = reference
 
 
 def _sort() -> None:
-    for reference in _unsorted:
+    count = len(_unsorted)
+    for reference in _unsorted[:count]:
         if (mapping := reference()) is not None:
             start, stop = mapping.address, mapping.address + (mapping.descriptor.size or 1)
-            _by_address[start] = reference
             # Whatever began inside this range has been unmapped.
-            first = bisect.bisect_left(_addresses, start)
-            _addresses[first : bisect.bisect_left(_addresses, stop, first)] = (start,)
-    _unsorted.clear()
-    if len(_by_address) + len(_by_id) > 4 * _clean_at:
+            first = bisect.bisect_left(_sorted, (start,))
+            _sorted[first : bisect.bisect_left(_sorted, (stop,), first)] = [(start, reference)]
+    del _unsorted[:count]
+    if len(_sorted) + len(_by_id) > 4 * _clean_at:
         _clean()
 
 
 def _clean() -> None:
-    global _addresses, _by_address, _by_id, _clean_at
-    _unsorted[:] = [reference for reference in _unsorted if reference() is not None]
-    _addresses = [address for address in _addresses if _by_address[address]() is not None]
-    _by_address = {address: _by_address[address] for address in _addresses}
-    _by_id = {key: reference for key, reference in _by_id.items() if reference() is not None}
-    _clean_at = 2 * (len(_by_address) + len(_unsorted)) + 64
+    global _clean_at
+    count = len(_unsorted)
+    _unsorted[:count] = [reference for reference in _unsorted[:count] if reference() is not None]
+    _sorted[:] = [entry for entry in _sorted if entry[1]() is not None]
+    for key, reference in _by_id.copy().items():
+        if reference() is None and _by_id[key] is reference:
+            del _by_id[key]
+    _clean_at = 2 * (len(_sorted) + len(_unsorted)) + 64
 
 
 def _keep_child_from_driver() -> None:
     if cuda_driver.was_inherited():
-        for reference in [*_by_address.values(), *_unsorted]:
+        for reference in _all_references():
             if (mapping := reference()) is not None:
                 mapping.undo_before_unmapping(None)
+    releaser.forget()
 
 
-os.register_at_fork(after_in_child=_keep_child_from_driver)
+fork.at(fork.Step.FORGET_GPU, _keep_child_from_driver)
 
 
 def _cannot_map(length: int) -> StoreFullError:

@@ -4,7 +4,7 @@ import collections
 import itertools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -25,7 +25,8 @@ def thread_count(nbytes: int) -> int:
 
 def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> None:
     """Run `work` on every item, here and on `threads - 1` helpers. The first error is raised."""
-    pending = iter(items)
+    # Not a shared iterator, which without the GIL may give an item twice or not at all.
+    pending = collections.deque(items)
     errors: list[BaseException] = []
     # A thread whose start Ctrl-C interrupted is remembered for ever, and must not keep the memory.
     job = [work]
@@ -34,14 +35,14 @@ def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> N
     def help_out(lock: threading.Lock) -> None:
         with lock:
             try:
-                for item in pending:
+                for item in _taken_from(pending):
                     job[0](item)
             except BaseException as error:
                 errors.append(error)
-                collections.deque(pending, maxlen=0)
+                pending.clear()
 
     def finish() -> None:
-        collections.deque(pending, maxlen=0)
+        pending.clear()
         for lock in busy:
             with lock:
                 pass
@@ -50,7 +51,7 @@ def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> N
     helpers = [threading.Thread(target=help_out, args=(lock,), name="shmarray-copy", daemon=True) for lock in busy]
     try:
         started = list(itertools.takewhile(_start, helpers))
-        for item in pending:
+        for item in _taken_from(pending):
             work(item)
         finish()
     except BaseException:
@@ -64,6 +65,14 @@ def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> N
         # Popped, or the error's traceback would hold the memory in a cycle.
         del errors[1:]
         raise errors.pop()
+
+
+def _taken_from(pending: collections.deque[T]) -> Iterator[T]:
+    try:
+        while True:
+            yield pending.popleft()
+    except IndexError:
+        return
 
 
 def _start(helper: threading.Thread) -> bool:

@@ -4,19 +4,16 @@ Neither unmapping nor unpinning waits for queued work, and a finalizer must not 
 puts the mapping in a queue. A thread waits for the GPU, undoes what the driver knows of it, and drops it for good.
 """
 
+import _queue
 import atexit
 import contextlib
 import functools
-import os
-import queue
-import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmarray._errors import CudaError
-from shmarray._os import cuda_driver
-from shmarray._os.files import fork_guard
+from shmarray._os import cuda_driver, fork, native
 
 _CAPTURE_POLL = 0.01
 
@@ -24,28 +21,30 @@ is_in_use = False
 
 
 class _Worker:
-    """A thread that starts with its first use, and handles what is put in `items` in order."""
+    """A thread that starts with its first use, and handles what is put in `items` in order.
 
-    def __init__(self, name: str, handle: Callable[[Any], None]) -> None:
-        self.items: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.thread: threading.Thread | None = None
-        self._name, self._handle = name, handle
+    It is a real thread even under eventlet or gevent, since it blocks in the driver.
+    """
+
+    def __init__(self, handle: Callable[[Any], None]) -> None:
+        self.items: _queue.SimpleQueue[Any] = _queue.SimpleQueue()
+        self.thread: int | None = None
+        self._handle = handle
 
     def start(self) -> None:
         global is_in_use
         is_in_use = True
-        with fork_guard:
+        with fork.guard:
             if self.thread is None:
-                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
-                thread.start()
-                self.thread = thread
+                self.thread = native.thread.start_new_thread(self._run, ())
                 # It must not be inside the driver while that shuts down.
                 atexit.register(self._stop)
 
-    def catch_up(self) -> None:
-        if self.thread is not None and self.thread is not threading.current_thread():
-            self.items.put(reached := threading.Event())
-            reached.wait()
+    def catch_up(self, *, then_stop: bool = False) -> None:
+        if self.thread not in (None, native.thread.get_ident()):
+            reached: _queue.SimpleQueue[None] = _queue.SimpleQueue()
+            self.items.put(_Marker(reached, then_stop))
+            reached.get()
 
     def forget(self) -> None:
         self.thread = None
@@ -53,22 +52,27 @@ class _Worker:
             self.items.get_nowait()
 
     def _stop(self) -> None:
-        thread, self.thread = self.thread, None
-        if thread is not None:
-            self.items.put(None)
-            thread.join()
+        self.catch_up(then_stop=True)
+        self.thread = None
 
     def _run(self) -> None:
         with contextlib.suppress(CudaError):
             cuda_driver.ignore_other_threads_captures()
-        while (item := self.items.get()) is not None:
-            if isinstance(item, threading.Event):
-                item.set()
+        while True:
+            if isinstance(item := self.items.get(), _Marker):
+                item.reached.put(None)
+                if item.then_stop:
+                    return
             else:
                 # A broken context runs nothing more, so the memory may go.
                 with contextlib.suppress(CudaError):
                     self._handle(item)
             del item
+
+
+class _Marker(NamedTuple):
+    reached: "_queue.SimpleQueue[None]"
+    then_stop: bool
 
 
 def wait_for_all_work() -> None:
@@ -88,7 +92,7 @@ def _release(mapping: Any) -> None:
 
 # What each pending event keeps alive.
 _kept: dict[int, tuple[cuda_driver.Event, object]] = {}
-_kept_lock = threading.RLock()
+_kept_lock = native.thread.RLock()
 
 
 def _outwait(event: cuda_driver.Event) -> None:
@@ -101,8 +105,8 @@ def _outwait(event: cuda_driver.Event) -> None:
 
 
 # Apart, so that a long copy on one stream delays no call.
-_mappings = _Worker("shmarray-release", _release)
-_events = _Worker("shmarray-streams", _outwait)
+_mappings = _Worker(_release)
+_events = _Worker(_outwait)
 
 start = _mappings.start
 # As a class's `__del__`, this queues the instance without running any Python, which Ctrl-C could interrupt.
@@ -122,22 +126,21 @@ def drop_finished() -> None:
     """Let go of what is kept for work that has run, without waiting for the thread to get its turn."""
     if _events.thread is not None:
         with _kept_lock:
-            for key in [key for key, (event, _) in _kept.items() if event.is_done()]:
-                del _kept[key]
+            for key in [key for key, (event, _) in list(_kept.items()) if event.is_done()]:
+                _kept.pop(key, None)
 
 
 def settle() -> None:
     """Finish releasing what this process has dropped, so that no later call finds it."""
+    fork.notice()
     drop_finished()
     if _mappings.thread is not None:
         _mappings.catch_up()
 
 
-def _start_child() -> None:
+def forget() -> None:
+    """In a forked child, which has neither the threads nor the use of the driver."""
     # In this order, since each may drop a mapping into the queue of the last.
     _kept.clear()
     _events.forget()
     _mappings.forget()
-
-
-os.register_at_fork(after_in_child=_start_child)

@@ -3,11 +3,11 @@
 import os
 
 from shmarray._client import releaser
-from shmarray._os import locks, procfs
-from shmarray._os.files import File, close_in_children, fork_guard
+from shmarray._os import fork, locks, procfs, requirements, tracking
+from shmarray._os.files import File
 from shmarray._os.sockets import Socket
 from shmarray._store import holds, settings
-from shmarray._store.directory import DAEMON_LOCK, Directory
+from shmarray._store.directory import DAEMON_LOCK, Directory, ForeignStoreError
 
 
 class Store:
@@ -21,53 +21,76 @@ class Store:
         self.directory: Directory | None = None
         self.idle_connections: list[Socket] = []
         self._daemon_lock: File | None = None
+        # The user who last opened it.
+        self._user: int | None = None
 
     def daemon_runs(self) -> bool:
         """Also renews `directory`, which only a living daemon vouches for."""
+        self.check_descriptors()
         lock = self._daemon_lock
         return (lock is not None and locks.probe(lock.fileno()) != locks.NONE) or self.reopen()
 
     def opened(self) -> Directory | None:
         """`directory`, which a forked child has yet to open."""
+        self.check_descriptors()
         if self.directory is None:
             self.reopen()
         return self.directory
 
+    def is_foreign(self) -> bool:
+        """Whether it is another user's, as it is to a worker that has dropped the privileges of its master."""
+        if self._user != os.geteuid():
+            try:
+                self.opened()
+            except ForeignStoreError:
+                return True
+        return False
+
+    def check_descriptors(self) -> None:
+        """Forget them if the program has forked, closed them or become another user since they were opened."""
+        fork.notice()
+        directory, lock = self.directory, self._daemon_lock
+        if directory is not None and not (
+            tracking.is_ours(directory) and (lock is None or tracking.is_ours(lock)) and self._user == os.geteuid()
+        ):
+            self.close()
+
     def reopen(self) -> bool:
         """Open the directory that has the store's path now, and say whether its daemon runs."""
         directory = lock = None
-        with fork_guard:
+        with fork.guard:
+            tracking.abandon_lost()
             try:
-                directory = Directory(self.path)
-                lock = directory.open(DAEMON_LOCK)
+                tracking.track(directory := Directory(self.path))
+                tracking.track(lock := directory.open(DAEMON_LOCK))
             except FileNotFoundError:
                 pass
             else:
-                close_in_children(lock)
                 presence = holds.presence_byte(procfs.pid_namespace(), os.getpid())
                 locks.try_lock(lock.fileno(), locks.SHARED, presence)
-            self.directory, self._daemon_lock = directory, lock
+            self.directory, self._daemon_lock, self._user = directory, lock, os.geteuid()
             return lock is not None and locks.probe(lock.fileno()) != locks.NONE
 
     def was_deleted(self) -> bool:
         """Whether `directory` is stale although its daemon has not left yet."""
         lock = self._daemon_lock
-        return lock is not None and not lock.closed and not os.fstat(lock.fileno()).st_nlink
+        return lock is not None and tracking.is_ours(lock) and not os.fstat(lock.fileno()).st_nlink
 
     def close(self) -> None:
+        # They close with their last reference, since another thread may be using them.
+        tracking.abandon_lost()
         self.directory = self._daemon_lock = None
         self.idle_connections.clear()
 
 
 _by_path: dict[str, Store] = {}
-_by_settings: dict[tuple[bytes | None, bytes | None, int], Store] = {}
-# The dict behind `os.environ`, whose own `get` would take a tenth of an attach.
-_setting = vars(os.environ)["_data"].get
+_by_settings: dict[tuple[str | None, str | None, int], Store] = {}
 
 
 def at(path: str) -> Store:
     store = _by_path.get(path)
     if store is None:
+        requirements.check()
         # A process that goes through many stores keeps no descriptors of those that are gone.
         for other in list(_by_path.values()):
             if other.was_deleted():
@@ -80,17 +103,21 @@ def current() -> Store:
     """The store that the environment selects now. Every call begins here."""
     if releaser.is_in_use:
         releaser.settle()
-    key = _setting(b"SHMARRAY_DIR"), _setting(b"SHMARRAY_STORE"), os.geteuid()
+    # Looked up each time, since a program may replace `os.environ` itself.
+    key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
     store = _by_settings.get(key)
     if store is None:
-        store = _by_settings[key] = at(settings.store_path(os.getenv("SHMARRAY_DIR"), os.getenv("SHMARRAY_STORE")))
+        store = _by_settings[key] = at(settings.store_path(*key[:2]))
     return store
 
 
+def any_is_foreign() -> bool:
+    return any(map(Store.is_foreign, list(_by_path.values())))
+
+
 def _close_all() -> None:
-    # A child may go on to close every descriptor, so it must not trust the numbers it inherited.
-    for store in _by_path.values():
+    for store in list(_by_path.values()):
         store.close()
 
 
-os.register_at_fork(after_in_child=_close_all)
+fork.at(fork.Step.FORGET_CONNECTIONS, _close_all)

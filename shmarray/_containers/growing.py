@@ -12,7 +12,7 @@ from shmarray._client import creation, locks
 from shmarray._client.store import Store
 from shmarray._errors import StoreFullError
 from shmarray._objects import packing, values
-from shmarray._os import limits, memory
+from shmarray._os import limits, memory, ordering
 from shmarray._os.files import File
 from shmarray._store import sizes
 
@@ -53,10 +53,13 @@ class Growing:
     @property
     def used(self) -> int:
         """A count that belongs to the container. Raising it is what publishes the bytes written before."""
-        return self._words[_USED]
+        count = self._words[_USED]
+        ordering.fence()
+        return count
 
     @used.setter
     def used(self, count: int) -> None:
+        ordering.fence()
         self._words[_USED] = count
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:

@@ -21,6 +21,7 @@ from shmarray._objects import arguments, extras, packing, sharing, values
 from shmarray._objects.arguments import Keep
 from shmarray._objects.kinds import KINDS, CanRefer, Kind
 from shmarray._objects.locking import lock
+from shmarray._os import ordering
 from shmarray._store import holds
 
 # In DGL's order of preference.
@@ -89,6 +90,7 @@ class Matrix:
 
     def _attach(self, format: str, slot: Any) -> bool:
         if slot["ready"]:
+            ordering.fence()
             try:
                 value = attachment.by_id(self._index.store, slot["id"].decode(), self._mode, through_hold=True)
             except NotFoundError:  # It had overflowed, and the daemon died.
@@ -101,7 +103,9 @@ class Matrix:
         value, _ = sharing.put(store, _canonical(self._first.asformat(format, copy=True)), Naming())
         creation.add_hold(store, value.id, holds.PartOf(self._index.id))
         slot["ready"] = False
+        ordering.fence()
         slot["id"] = value.id
+        ordering.fence()
         slot["ready"] = True
         self._attach(format, slot)
 

@@ -74,24 +74,26 @@ def get_or_create(
     if not callable(factory):
         raise TypeError(f"factory must be a function that makes the value, not {type(factory).__name__}")
     seconds, store = arguments.timeout_seconds(timeout), stores.current()
-    locks.refuse_if_owned(store, "build", name, f"the factory of {name!r} asked for {name!r}")
-    until = time.monotonic() + seconds
+    lock, complaint = (store, "build", name), f"the factory of {name!r} asked for {name!r}"
+    locks.refuse_if_claimed(lock, complaint)
+    until, held = time.monotonic() + seconds, locks.Held()
     request = protocol.Find(name, wait=seconds > 0, build=True)
-    while isinstance(found := attachment.by_name(store, request, mode, until), Mapping):
-        if version in (None, found.descriptor.version):
-            return values.rebuild(found)  # type: ignore[no-any-return]
-        request.other_than = found.id
-        # The old value must be free to go while the new one is built.
-        del found
-    if found is None:
-        if seconds:
-            raise WaitTimeoutError(f"another caller was still building {name!r} after {seconds:g} s")
-        raise NotFoundError(f"another caller is building {name!r}; pass a `timeout` to wait for it")
     try:
-        locks.own(store, "build", name, found)
+        while isinstance(found := attachment.by_name(store, request, mode, until, held.files), Mapping):
+            if version in (None, found.descriptor.version):
+                return values.rebuild(found)  # type: ignore[no-any-return]
+            request.other_than = found.id
+            # The old value must be free to go while the new one is built.
+            del found
+            held.files.clear()
+        if found is None:
+            if seconds:
+                raise WaitTimeoutError(f"another caller was still building {name!r} after {seconds:g} s")
+            raise NotFoundError(f"another caller is building {name!r}; pass a `timeout` to wait for it")
+        locks.claim(lock, held, complaint)
         return _publish(store, factory(), naming._replace(replace=request.other_than is not None), version, mode)
     finally:
-        locks.release(found)
+        held.release()
 
 
 def _publish(store: Store, obj: T, naming: Naming, version: str | None, mode: Mode) -> T:

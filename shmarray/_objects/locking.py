@@ -1,5 +1,6 @@
 """`lock`."""
 
+import io
 import time
 from contextlib import AbstractContextManager
 
@@ -9,7 +10,6 @@ from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
 from shmarray._errors import NotFoundError, WaitTimeoutError
 from shmarray._objects import arguments, values
-from shmarray._os.files import File
 from shmarray._store import names, protocol
 from shmarray._store.descriptor import Descriptor
 
@@ -37,45 +37,35 @@ def _memory_of(segment: str, descriptor: Descriptor) -> str:
     return descriptor.refers[0] if descriptor.pickle is None and descriptor.refers else segment
 
 
-class _Lock:
-    """Takes the name's lock and then the memory's, whichever of the two it was given, so that both exclude."""
+class _Lock(io.IOBase):
+    """Takes the name's lock and then the memory's, whichever of the two it was given, so that both exclude.
+
+    `IOBase` gives it an `__exit__` in C, which calls `close`. So no Ctrl-C can come between the block and the release.
+    """
 
     def __init__(self, store: Store, target: str | Mapping, seconds: float) -> None:
         self._store = store
         self._target = target
         self._seconds = seconds
-        self._files: list[File] = []
 
-    def __enter__(self) -> None:
-        until = time.monotonic() + self._seconds
-        files: list[File] = []
+    def __enter__(self) -> None:  # type: ignore[override]
+        until, held = time.monotonic() + self._seconds, locks.Held()
         try:
             if isinstance(self._target, str):
-                files.append(self._acquire("name", self._target, until))
+                self._acquire(held, "name", self._target, until)
                 record = catalog.find_record(self._store, self._target)
             elif (record := catalog.record_of(self._target)).name is not None:
-                files.append(self._acquire("name", record.name, until))
+                self._acquire(held, "name", record.name, until)
             if record is not None:
-                files.append(self._acquire("segment", _memory_of(record.id, record.descriptor), until))
-            self._files = files
+                self._acquire(held, "segment", _memory_of(record.id, record.descriptor), until)
+            vars(self).update(_held=held, close=held.release)
         except BaseException:
-            _release(files)
+            held.release()
             raise
 
-    def __exit__(self, *error: object) -> None:
-        files, self._files = self._files, []
-        _release(files)
-
-    def _acquire(self, kind: protocol.LockKind, name: str, until: float) -> File:
-        file = locks.acquire(self._store, kind, name, until)
-        if file is None:
+    def _acquire(self, held: locks.Held, kind: protocol.LockKind, name: str, until: float) -> None:
+        if not locks.acquire(held, self._store, kind, name, until):
             what = f"the lock on {repr(self._target) if isinstance(self._target, str) else 'this array'}"
             if self._seconds:
                 raise WaitTimeoutError(f"{what} was still taken after {self._seconds:g} s")
             raise _BusyError(f"{what} is taken; pass a `timeout` to wait for it")
-        return file
-
-
-def _release(files: list[File]) -> None:
-    while files:
-        locks.release(files.pop())

@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,16 @@ from shmarray._arrays.layout import Array
 from shmarray._client import attachment, tickets
 from shmarray._client import store as stores
 from shmarray._client.mapping import Mapping, Mode
-from shmarray._errors import NotFoundError
-from shmarray._objects import kinds
+from shmarray._errors import DaemonError, NotFoundError, PrivateCopyWarning
+from shmarray._objects import kinds, packing
 from shmarray._objects.kinds import KINDS, Kind
 from shmarray._store.descriptor import ArrayEntry
+from shmarray._store.directory import ForeignStoreError
 
 _MESSAGE = "_shmarray_message"
 _OUR_ARRAYS = (Kind.ARRAY, Kind.ON_GPU)
+
+_warned_about: set[stores.Store] = set()
 
 
 class _Segments:
@@ -52,7 +56,11 @@ class Message:
         if kind is Kind.ARROW_BUFFER:
             if obj.is_cpu and places.locate(array := np.frombuffer(obj, np.uint8)) is not None:
                 return sys.modules["pyarrow"].py_buffer, (array,)
-        elif kind is Kind.CONTAINER or _has_shared_bytes(obj, kind):
+        elif kind is Kind.CONTAINER:
+            leaves = map(places.locate, packing.pack(obj).leaves) if stores.any_is_foreign() else ()
+            if all(place is None or self._can_reach(place.value.store) for place in leaves):
+                return kinds.take_apart(obj, kind, lambda _: True)
+        elif _has_shared_bytes(obj, kind):
             return kinds.take_apart(obj, kind, lambda _: True)
         return NotImplemented
 
@@ -61,12 +69,28 @@ class Message:
             if segments.ticket is not None:
                 tickets.redeem(segments.value.store, segments.ticket)
 
+    def _can_reach(self, store: stores.Store) -> bool:
+        """False, with one warning, if this process has become another user and so cannot make a ticket."""
+        if not (self._with_tickets and store.is_foreign()):
+            return True
+        if store not in _warned_about:
+            _warned_about.add(store)
+            warnings.warn(
+                f"this process now runs as uid {os.geteuid()}, and the store {store.path!r} is another user's. "
+                "Its arrays are sent as copies. To send them by reference, share them after changing user",
+                PrivateCopyWarning,
+                stacklevel=1,
+            )
+        return False
+
     def _reduce_array(self, array: Array) -> Any:
         place = places.locate_unmodified(array)
         if place is None:
             return NotImplemented
         key = id(place.value), id(place.memory)
         if key not in self.segments:
+            if not self._can_reach(place.value.store):
+                return NotImplemented
             place.memory.note_export()
             ticket = tickets.issue(place.value) if self._with_tickets else None
             self.segments[key] = _Segments(place.value, place.memory, ticket)
@@ -115,8 +139,13 @@ def attach_value(path: bytes, value: str, mode: Mode, ticket: str | None) -> Map
         if ticket is not None:
             why = "Its sender and the sender's parent exited before it was received, or it was received already"
         raise NotFoundError(f"the referenced array has left the store {store.label}. {why}") from None
+    except ForeignStoreError:
+        raise DaemonError(
+            f"the referenced array is in the store {store.path!r}, and this process runs as another user, "
+            f"uid {os.geteuid()}. Send it a copy, or share the array before the fork so that it is inherited"
+        ) from None
     finally:
-        if ticket is not None:
+        if ticket is not None and not store.is_foreign():
             tickets.redeem(store, ticket)
 
 

@@ -1,20 +1,19 @@
 """Descriptors that neither Ctrl-C nor a fork in another thread can leak.
 
-A leaked descriptor of a segment is a holder for ever. So each one lives in an object that closes it
-in C when dropped, and is either opened and closed under `fork_guard`, or opened under it and passed
-to `close_in_children`.
+A leaked descriptor of a segment is a holder for ever. So each one lives in an object that closes it in C when
+dropped. It is either opened and closed under `fork.guard`, or opened under it and passed to `tracking.track`.
 """
 
 import errno
 import io
 import os
-import select
-import threading
-import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING
 
+from shmarray._os import native
 from shmarray._os.libc import last_error, libc
+
+__all__ = ["NO_ROOM", "O_PATH", "File", "Handle", "Open", "new_memfd", "open_handle", "read_all", "write_all"]
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
@@ -24,11 +23,6 @@ _MFD_CLOEXEC = 1
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350}
 
 
-class _Closable(Protocol):
-    def fileno(self) -> int: ...
-    def close(self) -> None: ...
-
-
 class File(io.FileIO):
     """An unbuffered file that closes silently when dropped."""
 
@@ -36,7 +30,10 @@ class File(io.FileIO):
 
 
 # The cheapest object that closes a descriptor when dropped; it takes any. A `File` costs a sixth of an attach.
-Handle = select.epoll
+if TYPE_CHECKING:
+    from select import epoll as Handle
+else:
+    Handle = native.select.epoll
 Open = File | Handle
 
 
@@ -54,35 +51,6 @@ def new_memfd(label: bytes) -> File:
     if fd < 0:
         raise last_error()
     return File(fd, "r+")
-
-
-fork_guard = threading.RLock()
-
-# Keyed by descriptor, which bounds it without weakref callbacks: those would swallow a Ctrl-C.
-_not_for_children: dict[int, tuple[weakref.ref[_Closable], os.stat_result]] = {}
-
-
-def close_in_children(file: _Closable) -> None:
-    """Keep `file` from forked children. Call it under the `fork_guard` that covered the open."""
-    _not_for_children[file.fileno()] = weakref.ref(file), os.fstat(file.fileno())
-
-
-def _start_child() -> None:
-    fork_guard.release()
-    for fd, (reference, identity) in _not_for_children.items():
-        file = reference()
-        if file is not None:
-            file.close()
-        try:
-            # Another thread was closing it: the object had let go, and the kernel not yet.
-            if os.path.samestat(os.fstat(fd), identity):
-                os.close(fd)
-        except OSError:
-            pass
-    _not_for_children.clear()
-
-
-os.register_at_fork(before=fork_guard.acquire, after_in_parent=fork_guard.release, after_in_child=_start_child)
 
 
 def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from shmarray._os.files import File
 from shmarray._os.libc import last_error, libc
 
-_Files = tuple[str, str, tuple[str, ...]]
+_Files = tuple[tuple[str, ...], str, tuple[str, ...]]
 
-# File names under cgroup v1 and v2: limit, usage, and the memory.stat rows that the kernel can reclaim.
-_V1: _Files = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
-_V2: _Files = ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable"))
+# File names under cgroup v1 and v2: limits, usage, and the memory.stat rows that the kernel can reclaim.
+_V1: _Files = (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+# Past `memory.high` a process is not killed, but slowed almost to a stop, since shared memory cannot be reclaimed.
+_V2: _Files = (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file", "slab_reclaimable"))
 _UNLIMITED = 1 << 60
 _TMPFS_MAGIC = 0x01021994
 
@@ -46,14 +47,15 @@ def machine_memory(proc: str = "/proc") -> Memory:
 def cgroup_memory(proc: str = "/proc") -> Memory | None:
     """The tightest limit of this process's cgroup and its ancestors, and the least room under any."""
     found = []
-    for folder, (limit_file, usage_file, reclaimable) in _cgroup_folders(proc):
+    for folder, (limit_files, usage_file, reclaimable) in _cgroup_folders(proc):
         try:
-            limit = int(_lines(f"{folder}/{limit_file}")[0][0])
+            words = [_lines(f"{folder}/{name}")[0][0] for name in limit_files]
+            limit = min(_UNLIMITED if word == "max" else int(word) for word in words)
             if limit >= _UNLIMITED:
                 continue
             usage = int(_lines(f"{folder}/{usage_file}")[0][0])
             usage -= sum(int(row[1]) for row in _lines(f"{folder}/memory.stat") if row[0] in reclaimable)
-        except (OSError, ValueError):  # No controller at this level, or the limit is "max".
+        except (OSError, ValueError):  # No controller at this level.
             continue
         found.append(Memory(limit, max(0, limit - usage)))
     return Memory(min(m.limit for m in found), min(m.available for m in found)) if found else None
@@ -62,6 +64,23 @@ def cgroup_memory(proc: str = "/proc") -> Memory | None:
 def available_memory() -> int:
     """What this process could take now without waking an out-of-memory killer."""
     return min(memory.available for memory in (machine_memory(), cgroup_memory()) if memory)
+
+
+def cgroup_identity() -> str:
+    """Equal for two processes only if their memory is charged to the same cgroup."""
+    try:
+        # Each container calls its own cgroup "/".
+        namespace = os.readlink("/proc/self/ns/cgroup")
+    except OSError:
+        namespace = ""
+    try:
+        with File("/proc/self/cgroup") as file:
+            groups = file.read(1 << 16)
+    except OSError:
+        return ""
+    # Version 1's line for the memory controller, or else version 2's only line.
+    match = re.search(rb"[:,]memory(?:,[^:]*)?:(.*)", groups) or re.search(rb"(?m)^0::(.*)", groups)
+    return f"{namespace} {match[1][-1024:] if match else b''!r}"
 
 
 def _cgroup_folders(proc: str) -> Iterator[tuple[str, _Files]]:

@@ -2,13 +2,15 @@
 
 import ctypes
 import errno
+import functools
 import mmap
 
+from shmarray._os.files import File
 from shmarray._os.libc import last_error, libc
 
 PAGE = mmap.PAGESIZE
-# One page of 8-byte table entries: 2 MiB with 4 KiB pages.
-HUGE_PAGE = PAGE * (PAGE // 8)
+# The only size that we use. With 64 KiB pages, aarch64's have 512 MiB, which is too coarse a step for an array.
+HUGE_PAGE = 2 << 20
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
@@ -49,7 +51,18 @@ def map_over(address: int, size: int, fd: int, flags: int) -> None:
 
 def collapse(address: int, size: int) -> bool:
     """Turn an aligned range into huge pages. Each must already have one small page."""
-    return not _madvise(address, size, _MADV_COLLAPSE)
+    # The kernel reports success for a range that is smaller than its huge page, and commits nothing.
+    return huge_page_size() == HUGE_PAGE and not _madvise(address, size, _MADV_COLLAPSE)
+
+
+@functools.cache
+def huge_page_size() -> int:
+    try:
+        with File("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") as file:
+            return int(file.readall())
+    except OSError:
+        # What one page of 8-byte table entries covers.
+        return PAGE * (PAGE // 8)
 
 
 def prefault(address: int, size: int) -> bool:

@@ -3,67 +3,69 @@
 import _socket
 import errno
 import os
-import select
-import socket
 import struct
-from collections.abc import Callable
 from typing import Any
 
-from shmarray._os.files import File, close_in_children, fork_guard
+from shmarray._os import fork, tracking
+from shmarray._os.files import File
 
 _CREDENTIALS = struct.Struct("iII")
-_RIGHTS_SPACE = socket.CMSG_SPACE(4 * 4)
-_RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
-_CUT_SHORT = int(socket.MSG_CTRUNC)
+_RIGHTS_SPACE = _socket.CMSG_SPACE(4 * 4)
+_RECEIVE_FLAGS = _socket.MSG_CMSG_CLOEXEC | _socket.MSG_DONTWAIT
+_LAST_STANDARD_STREAM = 2
 
 
 class Socket(_socket.socket):
-    """Closes silently when dropped."""
+    """Closes silently when dropped. Unlike `socket.socket`, no green-thread library changes it."""
 
     __del__ = _socket.socket.close
-    # Waits that many milliseconds for something to read.
-    poll: Callable[[float], object]
+
+    @property
+    def closed(self) -> bool:
+        return self.fileno() < 0
 
 
 def new_socket() -> Socket:
     """A non-blocking packet socket that forked children do not inherit."""
-    with fork_guard:
-        connection = Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        close_in_children(connection)
+    with fork.guard:
+        made = [Socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)]
+        # In a program that has closed its standard output, `print` would otherwise write to this socket.
+        while made[-1].fileno() <= _LAST_STANDARD_STREAM:
+            made.append(Socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET))
+        tracking.track(connection := made.pop())
+        made.clear()
     connection.setblocking(False)
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    connection.poll = poller.poll
     return connection
 
 
 def peer_uid(connection: _socket.socket) -> int:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _CREDENTIALS.size)
     uid: int = _CREDENTIALS.unpack(credentials)[1]
     return uid
 
 
-def receive(connection: Socket, size: int) -> tuple[bytes, list[File]]:
-    """One packet that is ready, and its descriptors. Empty at the end of the stream."""
+def receive(connection: Socket, size: int, files: list[File]) -> bytes:
+    """One packet that is ready, which is empty at the end of the stream. Its descriptors are added to `files`."""
     received: list[tuple[bytes, list[tuple[int, int, bytes]], int, Any]] = []
-    files: list[File] = []
-    with fork_guard:
+    first = len(files)
+    with fork.guard:
         try:
             # `extend(map(...))` stores a result before Python can raise KeyboardInterrupt.
             received.extend(map(connection.recvmsg, [size], [_RIGHTS_SPACE], [_RECEIVE_FLAGS]))
             packet, ancillary, flags, _ = received[0]
             if ancillary:
                 files.extend(map(File, _descriptors(ancillary)))
+                for file in files[first:]:
+                    tracking.track(file)
+            if flags & _socket.MSG_CTRUNC:
+                raise OSError(errno.EMFILE, "this process has too many open files to receive another")
+            return packet
         except BaseException:
-            if received:
-                for fd in _descriptors(received[0][1])[len(files) :]:
-                    os.close(fd)
+            for fd in _descriptors(received[0][1])[len(files) - first :] if received else ():
+                os.close(fd)
+            for file in files[first:]:
+                file.close()
             raise
-        for file in files:
-            close_in_children(file)
-    if flags & _CUT_SHORT:
-        raise OSError(errno.EMFILE, "this process has too many open files to receive another")
-    return packet, files
 
 
 def _descriptors(ancillary: list[tuple[int, int, bytes]]) -> list[int]:

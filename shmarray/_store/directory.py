@@ -4,7 +4,6 @@ import errno
 import functools
 import os
 import stat
-from collections.abc import Callable
 
 from shmarray._errors import DaemonError
 from shmarray._os.files import O_PATH, File, Handle, open_handle
@@ -25,30 +24,36 @@ def name_path(name: str) -> bytes:
     return b"names/" + names.encode(name)
 
 
+class ForeignStoreError(DaemonError):
+    """The store belongs to another user than the one that this process now runs as."""
+
+
 class Directory:
     """Opening raises FileNotFoundError if there is none, and DaemonError if it cannot be trusted."""
-
-    fd = -1
 
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self.fd = os.open(path, O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC)
+            self._handle = open_handle(path, O_PATH | os.O_NOFOLLOW, os.open)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
-                raise DaemonError(f"cannot reach the store {path!r}: {error.strerror}") from None
+                kind = ForeignStoreError if error.errno == errno.EACCES else DaemonError
+                raise kind(f"cannot reach the store {path!r}: {error.strerror}") from None
             raise
-        if problem := _distrust(os.fstat(self.fd)):
-            raise DaemonError(
+        self.fileno, self.close = self._handle.fileno, self._handle.close
+        self.fd = self.fileno()
+        status = os.fstat(self.fd)
+        if problem := _distrust(status):
+            self.close()
+            raise (DaemonError if status.st_uid == os.geteuid() else ForeignStoreError)(
                 f"refusing the store {path!r}: {problem}. "
                 "Remove it, or choose another with SHMARRAY_STORE or SHMARRAY_DIR"
             )
         self._opener = functools.partial(os.open, mode=0o600, dir_fd=self.fd)
 
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        # `close` is bound early: module globals may be gone at interpreter exit.
-        if self.fd >= 0:
-            close(self.fd)
+    @property
+    def closed(self) -> bool:
+        return self._handle.closed
 
     def open(self, entry: str | bytes, mode: str = "r") -> File:
         return File(entry, mode, opener=self._opener)

@@ -11,6 +11,8 @@ import msgspec
 from shmarray import _errors
 
 MAX_MESSAGE = 16384
+# No smaller segment's memory is used again.
+SMALLEST_REUSED = 64 << 10
 
 SegmentId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 # Seconds, or None for ever: JSON has no infinity.
@@ -36,6 +38,8 @@ class Create(Message):
     room: int | None = None
     # For a segment that grows: the bytes that are to count for now.
     charge: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    # Pages stay charged to the cgroup that committed them, so only a client with the same one may have them again.
+    cgroup: str | None = None
 
 
 class Grow(Message):

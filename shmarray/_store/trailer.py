@@ -19,6 +19,8 @@ _FOOTER = struct.Struct(f"<{names.MAX_BYTES}sdd16xQII8s")
 SMALLEST = _FOOTER.size
 _NAME_AND_KEEP = struct.Struct(f"<{names.MAX_BYTES}sd")
 _SECONDS = struct.Struct("<d")
+# How a growing segment begins: its owner's count, and the bytes that are committed.
+_GROWING_HEADER = struct.Struct("=QQ")
 _REFERS_TO_OTHERS, _GROWS, _ADOPTS = 1, 2, 4
 # Enough for the footer and a bare array's descriptor in one read.
 _FIRST_READ = 1024
@@ -76,10 +78,12 @@ def data_size(file_size: int, footer: Footer) -> int:
 
 def charge(fd: int) -> int:
     """The memory that a segment counts for: all of its size, unless it grows."""
-    status = os.fstat(fd)
-    if 512 * status.st_blocks < status.st_size and (footer := read_footer(fd, status.st_size)) and footer.grows:
-        return 512 * status.st_blocks
-    return round_up(status.st_size, PAGE)
+    size = os.fstat(fd).st_size
+    if (footer := read_footer(fd, size)) and footer.grows:
+        # From its header, not from `st_blocks`, which gVisor works out from the size. The last page is the trailer's.
+        committed: int = _GROWING_HEADER.unpack(os.pread(fd, _GROWING_HEADER.size, 0))[1]
+        return min(max(committed, PAGE), size) + PAGE
+    return round_up(size, PAGE)
 
 
 def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:

@@ -19,7 +19,7 @@ from shmarray._objects.arguments import Keep
 from shmarray._objects.constructors import zeros
 from shmarray._objects.finding import get_or_create
 from shmarray._objects.references import Ref, ref
-from shmarray._os import limits
+from shmarray._os import limits, ordering
 from shmarray._os.memory import round_up
 from shmarray.data._fetching import is_iterable_style
 
@@ -98,6 +98,7 @@ class _Cached:
                     if not self._add(index, sample):
                         self._is_full = True
                         return packing.private_copy(sample)
+        ordering.fence()
         return records.read(self._heap.bytes[self._index[index, _START] : self._index[index, _STOP]].copy())
 
     def _add(self, index: int, sample: object) -> bool:
@@ -118,6 +119,7 @@ class _Cached:
             return False
         record.write(heap.bytes[start:stop])
         self._index[index, _START] = start
+        ordering.fence()
         self._index[index, _STOP] = stop
         return True
 

@@ -1,7 +1,9 @@
 """The consumer's side of the NumPy loader's workers. It has no thread, and never blocks on a send."""
 
+import _socket
 import collections
 import itertools
+import math
 import os
 import pickle
 import select
@@ -10,11 +12,12 @@ import socket
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from shmarray._client import store as stores
 from shmarray._errors import Error, NotFoundError, WaitTimeoutError
-from shmarray._os.files import close_in_children, fork_guard
+from shmarray._os import fork, native, sockets, tracking
 from shmarray.data import _slots, _worker
 from shmarray.data._fetching import Fetcher
 from shmarray.data._worker import ANSWER_HEADER, GRACE_SECONDS, TASK_HEADER, Outcome
@@ -27,7 +30,7 @@ class WorkerError(Error, RuntimeError):
 
 
 class _Member:
-    def __init__(self, number: int, process: Any, channel: socket.socket) -> None:
+    def __init__(self, number: int, process: Any, channel: sockets.Socket) -> None:
         self.number, self.process, self.channel = number, process, channel
         self.unsent, self.unread = bytearray(), bytearray()
         self.answers: collections.deque[tuple[int, bytearray]] = collections.deque()
@@ -95,14 +98,14 @@ class _Member:
 class Crew:
     def __init__(self, context: Any, count: int, fetcher: Fetcher, init: Callable[[int], object] | None) -> None:
         self._members: list[_Member] = []
-        self._poller = select.poll()
         self.dismiss = weakref.finalize(self, _dismiss, self._members, os.getpid())
         store = stores.current().path
         for number in range(count):
-            with fork_guard:
-                ours, theirs = socket.socketpair()
+            with fork.guard:
+                ends = _socket.socketpair()
+                ours, theirs = sockets.Socket(fileno=ends[0].detach()), Connection(ends[1].detach())
                 # With no other copy of this end, a worker learns of this process's death at once.
-                close_in_children(ours)
+                tracking.track(ours)
             with theirs:
                 process = context.Process(
                     target=_worker.run, args=(theirs, fetcher, init, number, count, store), daemon=True
@@ -146,16 +149,14 @@ class Crew:
                 yield answer.pop()
 
     def _wait_for(self, candidates: list[_Member], timeout: float) -> _Member:
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + (timeout or math.inf)
         while True:
             for member in candidates:
                 if member.answers:
                     return member
             by_fd = {member.channel.fileno(): member for member in self._members}
-            for fd, member in by_fd.items():
-                self._poller.register(fd, select.POLLIN | select.POLLOUT * bool(member.unsent))
-            events = self._poller.poll(1000 * min(max(deadline - time.monotonic(), 0), 1e6) if timeout else None)
-            if not events and time.monotonic() >= deadline:
+            wanted = {fd: select.POLLIN | select.POLLOUT * bool(member.unsent) for fd, member in by_fd.items()}
+            if not (events := native.poll(wanted, deadline)):
                 raise WaitTimeoutError(f"{candidates[0]} gave no batch within the timeout of {timeout:g} s")
             for fd, event in events:
                 if event & select.POLLOUT:
@@ -175,7 +176,7 @@ def _dismiss(members: list[_Member], owner: int) -> None:
     if os.getpid() != owner:
         return
     for member in members:
-        member.channel.close()
+        tracking.close(member.channel)
     deadline = time.monotonic() + 2 * GRACE_SECONDS
     while members:
         process = members.pop().process

@@ -3,14 +3,17 @@
 multiprocessing's own hand each message to a thread, which for small batches costs more than making them.
 """
 
-import os
+import _socket
 import pickle
+import posix
 import queue
 import select
-import socket
+import time
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+
+from shmarray._os import native
 
 _LARGEST_PACKET = 64 << 10
 
@@ -41,7 +44,7 @@ class _Queue:
 
     def __init__(self, ordinary: Any) -> None:
         self._ordinary = ordinary
-        ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        ends = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET | _socket.SOCK_NONBLOCK)
         self._reader, self._writer = (Connection(end.detach()) for end in ends)
         self._is_direct = True
 
@@ -50,7 +53,8 @@ class _Queue:
             message = ForkingPickler.dumps(obj)
             try:
                 if len(message) <= _LARGEST_PACKET:
-                    os.write(self._writer.fileno(), message)
+                    # Not `os.write` and `os.read`: eventlet's wait where these raise BlockingIOError.
+                    posix.write(self._writer.fileno(), message)
                     return
             except OSError:
                 pass
@@ -59,13 +63,11 @@ class _Queue:
         self._ordinary.put(obj)
 
     def get(self, timeout: float) -> Any:
-        poller = select.poll()
-        poller.register(self._reader.fileno(), select.POLLIN)
-        poller.register(self._ordinary._reader.fileno(), select.POLLIN)
-        if not poller.poll(1000 * min(timeout, 1e6)):
+        readers = self._reader.fileno(), self._ordinary._reader.fileno()
+        if not native.poll(dict.fromkeys(readers, select.POLLIN), time.monotonic() + timeout):
             raise queue.Empty
         try:
-            message = os.read(self._reader.fileno(), _LARGEST_PACKET)
+            message = posix.read(self._reader.fileno(), _LARGEST_PACKET)
         except BlockingIOError:
             return self._ordinary.get(timeout=timeout)
         return pickle.loads(message)

@@ -14,6 +14,7 @@ from shmarray._arrays.memories import OnGpu
 from shmarray._client import store as stores
 from shmarray._objects import packing
 from shmarray._objects.table import Table
+from shmarray._os import fork, native
 from shmarray.data import _slots
 
 # A small array's bytes or a large one's slot, and then the offset, dtype, shape and strides.
@@ -26,6 +27,7 @@ _pool: _slots.Pool | None = None
 def become_worker(store_path: str) -> None:
     global _pool
     if _pool is None:
+        native.stop_yielding()
         _pool = _slots.Pool(stores.at(store_path))
 
 
@@ -38,7 +40,7 @@ def _stop_being_worker() -> None:
     _pool = None
 
 
-os.register_at_fork(after_in_child=_stop_being_worker)
+fork.at(fork.Step.FORGET_SLOTS, _stop_being_worker)
 
 
 def allocate(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:

@@ -17,8 +17,7 @@ at its next batch the consumer takes back RECEIVED, and sets RETURNED only after
 
 import functools
 import multiprocessing
-import os
-import struct
+import operator
 import weakref
 
 import numpy as np
@@ -30,8 +29,7 @@ from shmarray._client.mapping import Mapping
 from shmarray._client.store import Store
 from shmarray._errors import CudaError
 from shmarray._objects import packing, values
-from shmarray._os import cuda_driver, memory
-from shmarray._os.files import fork_guard
+from shmarray._os import cuda_driver, fork, memory, ordering
 
 # Anything smaller is quicker through the pipe, and keeping it, as one does labels, then holds no slot.
 SMALLEST = 16 << 10
@@ -42,7 +40,6 @@ _HEADER = packing.ALIGNMENT
 _LONGEST_LEASE = 4
 _LONGEST_IDLE = 12
 _OWNED = "_shmarray_slots"
-_SET_FLAG = struct.Struct("?").pack_into
 
 
 class Lease(np.ndarray):
@@ -75,8 +72,9 @@ class Slot:
         return lease
 
     def return_after(self, thing: object) -> None:
-        # The callback is all C, so it cannot swallow a Ctrl-C. Its argument, the reference, counts as True.
-        self.returner = weakref.ref(thing, functools.partial(_SET_FLAG, self.flags, _RETURNED))
+        # After every read of the batch, and after any setting of EXPORTED.
+        set_returned = functools.partial(operator.setitem, self.flags, _RETURNED, 1)
+        self.returner = weakref.ref(thing, ordering.after_fence(set_returned))
 
 
 class _Delay:
@@ -92,7 +90,7 @@ class Pool:
         self._batch = 0
 
     def take(self, size: int) -> Lease:
-        with fork_guard:
+        with fork.guard:
             fitting = [slot for slot in self._slots if size <= slot.capacity <= 4 * size and self._is_free(slot)]
             # The one used last is likeliest to be in the cache, and the others can then be let go.
             slot = min(fitting, key=lambda slot: (slot.capacity, -slot.since)) if fitting else self._add(size)
@@ -119,7 +117,9 @@ class Pool:
         return [slot.mapping.id for slot in dropped]
 
     def _is_free(self, slot: Slot) -> bool:
-        return (not slot.is_out or slot.flags[_RETURNED] > 0) and not slot.flags[_EXPORTED] and not slot.is_leased
+        is_back = not slot.is_out or slot.flags[_RETURNED] > 0
+        ordering.fence()
+        return is_back and not slot.flags[_EXPORTED] and not slot.is_leased
 
     def _is_spent(self, slot: Slot) -> bool:
         if slot.is_out and not (slot.flags[_RECEIVED] or slot.flags[_RETURNED]):
@@ -160,7 +160,7 @@ def receive(store: Store, worker: int, ids: list[str], dropped: list[str], pinne
     for segment in dropped:
         mapped.pop(segment, None)
     if pinned:
-        with fork_guard:
+        with fork.guard:
             _return_after_queued_work()
     for segment in ids:
         if segment not in mapped:
@@ -172,9 +172,9 @@ def receive(store: Store, worker: int, ids: list[str], dropped: list[str], pinne
         slot.delay = _Delay() if pinned else None
         slot.return_after(slot.delay or leases[-1])
         slot.flags[_RECEIVED] = 1
-    with fork_guard:
-        if len(_leases) > _prune_at:
-            _leases[:] = [reference for reference in _leases if reference() is not None]
+    with fork.guard:
+        if (count := len(_leases)) > _prune_at:
+            _leases[:count] = [reference for reference in _leases[:count] if reference() is not None]
             _prune_at = 2 * len(_leases) + 16
         _leases.extend(map(weakref.ref, leases))
     return leases
@@ -240,4 +240,5 @@ def _forget_mappings() -> None:
     _mapped_by_worker.clear()
 
 
-os.register_at_fork(before=_export_leases, after_in_child=_forget_mappings)
+fork.at(fork.Step.BEFORE, _export_leases)
+fork.at(fork.Step.FORGET_SLOTS, _forget_mappings)

@@ -1,6 +1,8 @@
 """A worker process of the NumPy loader."""
 
+import contextlib
 import enum
+import math
 import os
 import pickle
 import random
@@ -9,16 +11,15 @@ import signal
 import socket
 import struct
 import sys
-import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 from shmarray._objects.carried import Carried
-from shmarray._os.files import close_in_children, fork_guard
+from shmarray._os import fork, native, sockets, tracking
 from shmarray.data import _shipping
 from shmarray.data._fetching import Exhausted, Fetcher
 
@@ -52,19 +53,20 @@ def get_worker_info() -> WorkerInfo | None:
 
 
 def run(
-    channel: socket.socket, fetcher: Fetcher, init: Callable[[int], object] | None, number: int, count: int, store: str
+    connection: Connection, fetcher: Fetcher, init: Callable[[int], object] | None, number: int, count: int, store: str
 ) -> None:
     global _info
     # Ctrl-C reaches the whole process group, and is the consumer's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Its closing is how the consumer learns of this worker's death.
-    channel.set_inheritable(False)
-    with fork_guard:
-        close_in_children(channel)
-    threading.Thread(target=_leave_after_hangup, args=(channel.fileno(),), daemon=True).start()
+    with fork.guard, connection:
+        tracking.track(channel := sockets.Socket(fileno=os.dup(connection.fileno())))
+    # Whatever default timeout the program has set for sockets.
+    channel.setblocking(True)
     _shipping.become_worker(store)
+    native.thread.start_new_thread(_leave_after_hangup, (channel.fileno(),))
     fetch: Callable[[Any], Any] | None = None
-    with channel, channel.makefile("rb") as tasks:
+    with contextlib.closing(channel), open(channel.fileno(), "rb", closefd=False) as tasks:
         try:
             while len(header := tasks.read(TASK_HEADER.size)) == TASK_HEADER.size:
                 task = tasks.read(TASK_HEADER.unpack(header)[0])
@@ -101,8 +103,6 @@ def _seed(seed: int) -> None:
 
 def _leave_after_hangup(fd: int) -> None:
     """Even if the data set never returns."""
-    poller = select.poll()
-    poller.register(fd, select.POLLRDHUP)
-    poller.poll()
-    time.sleep(GRACE_SECONDS)
+    native.poll({fd: select.POLLRDHUP}, math.inf)
+    native.sleep(GRACE_SECONDS)
     os._exit(0)

@@ -183,7 +183,8 @@ def test_past_its_capacity_the_store_says_who_has_the_memory(monkeypatch):
 
 @pytest.fixture
 def small_cgroup():
-    usable = [(Path(f), files[0]) for f, files in limits._cgroup_folders("/proc") if os.path.exists(f"{f}/{files[0]}")]
+    folders = [(Path(folder), files[0][0]) for folder, files in limits._cgroup_folders("/proc")]
+    usable = [(folder, limit_file) for folder, limit_file in folders if (folder / limit_file).exists()]
     try:
         parent, limit_file = usable[-1]
         folder = parent / f"shmarray-test-{os.getpid()}"
@@ -217,19 +218,44 @@ def test_a_cgroup_limit_is_an_error_and_not_a_kill(small_cgroup, daemon_inside, 
     assert (128 <= (int(count) - 1) * mib < 272, limited, explained) == (True, str(outside is None), "True")
 
 
-def test_cgroup_v2_limits_are_read_up_to_the_root_of_the_mount(tmp_path):
+def test_warm_pages_go_only_to_the_cgroup_that_they_are_charged_to(small_cgroup, new_peer):
+    held, inside = sa.zeros(1), new_peer(wrapper=small_cgroup)
+    inside(f"path = {str(store_path())!r}")
+    inside("def inode(): a = sa.empty(4 << 20, 'u1'); return os.stat(f'{path}/segments/{sa.info(a).id}').st_ino")
+
+    def reused_inside_only():
+        first = inside("inode()")
+        assert sa.stats().segments == len(held)
+        outside = sa.empty(4 * MIB, "u1")
+        assert (store_path() / "segments" / sa.info(outside).id).stat().st_ino != first
+        return inside("inode()") == first
+
+    # More than once only if this process is held up for the pool's whole second.
+    wait_until(reused_inside_only)
+    inside.kill()
+
+
+@pytest.mark.parametrize(
+    ("pod_high", "job_high", "expected"),
+    [("max", "max", (1000, 500)), ("800", "max", (800, 300)), ("2000", "max", (1000, 500)), ("max", "350", (350, 50))],
+)
+def test_cgroup_v2_limits_are_read_up_to_the_root_of_the_mount(tmp_path, pod_high, job_high, expected):
     files = {
         "self/cgroup": "0::/pod/job\n",
         "self/mountinfo": f"1 0 0:1 / {tmp_path}/cg rw - cgroup2 cgroup2 rw\n",
         "cg/pod/memory.max": "1000\n",
         "cg/pod/memory.current": "700\n",
         "cg/pod/memory.stat": "anon 400\nshmem 100\ninactive_file 150\nactive_file 50\n",
+        "cg/pod/memory.high": f"{pod_high}\n",
         "cg/pod/job/memory.max": "max\n",
+        "cg/pod/job/memory.high": f"{job_high}\n",
+        "cg/pod/job/memory.current": "300\n",
+        "cg/pod/job/memory.stat": "anon 300\n",
     }
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert limits.cgroup_memory(str(tmp_path)) == (1000, 500)
+    assert limits.cgroup_memory(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize("own_proc", [("--mount-proc",), ()])

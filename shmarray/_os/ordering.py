@@ -1,0 +1,32 @@
+"""Making other processors see this one's reads and writes in the order in which they were made.
+
+x86-64 keeps the orders that we need by itself. aarch64 and POWER do not, and Python has no fence. But releasing a
+lock and then taking it is one: nothing from before may pass the release, and nothing from after may precede the take.
+"""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable
+
+from shmarray._os import native
+
+
+def _steps() -> tuple[Callable[[], object], ...]:
+    lock = native.thread.allocate_lock()
+    return lock.acquire, lock.release, lock.acquire
+
+
+def _fence() -> None:
+    for step in _steps():
+        step()
+
+
+# Both sides need one: the writer between the data and the flag, and the reader between the flag and the data.
+fence: Callable[[], object] = tuple if os.uname().machine == "x86_64" else _fence
+
+
+def after_fence(action: Callable[[], object]) -> Callable[[object], object]:
+    """A weakref callback for a fence and then `action`. It is all C, so it cannot swallow a Ctrl-C."""
+    calls = [itertools.starmap(step, [()]) for step in (*_steps(), action)]
+    return functools.partial(next, zip(*calls, strict=True))

@@ -1,0 +1,41 @@
+"""What shmarray cannot work without. Sandboxes such as gVisor, and WSL 1, have only a part of Linux."""
+
+import errno
+import functools
+import mmap
+import os
+
+from shmarray._errors import DaemonError
+from shmarray._os import fork, locks, memory
+from shmarray._os.files import File, new_memfd
+
+_NEEDED = ("/proc/self/fd", "/proc/self/ns/pid", "/proc/meminfo")
+_UPGRADE = "They are its reference count. Use Linux 3.17 or later, or a gVisor of 2024 or later"
+
+
+@functools.cache
+def check() -> None:
+    """Raise a `DaemonError` that names what is missing. Success is remembered."""
+    for path in _NEEDED:
+        if not os.path.exists(path):
+            raise DaemonError(f"shmarray needs {path}, which is missing; mount /proc")
+    try:
+        with fork.guard:
+            kept = _mapping_keeps_lock()
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            return
+        raise DaemonError(
+            f"shmarray needs open-file-description locks (F_OFD_SETLK) on a memfd, and this kernel has none "
+            f"({error.strerror}). {_UPGRADE}"
+        ) from None
+    if not kept:
+        raise DaemonError(f"shmarray needs file locks that last as long as a mapping, and these do not. {_UPGRADE}")
+
+
+def _mapping_keeps_lock() -> bool:
+    with new_memfd(b"probe") as observer, mmap.mmap(-1, memory.PAGE, memory.RESERVATION) as mapping:
+        with File(f"/proc/self/fd/{observer.fileno()}", "r+") as holder:
+            locks.try_lock(holder.fileno(), locks.SHARED)
+            memory.map_over(memory.address_of(mapping), memory.PAGE, holder.fileno(), memory.SHARED)
+        return locks.probe(observer.fileno()) == locks.SHARED
