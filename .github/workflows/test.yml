@@ -13,9 +13,8 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          # The last is the default; the wheel is also tested on the oldest and the newest.
-          python-version: |
-            3.10
-            3.13
-            3.11
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      # Ubuntu forbids the namespaces in which the tests get a small /dev/shm.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run

@@ -1,7 +1,7 @@
 """Runs a command as an ordinary user. Start it as root in a mount namespace of its own.
 
 Python or the checkout may lie in a folder that only root can enter. In this namespace alone, such a folder is
-covered with an open one that shows nothing but the way to them.
+covered with an open one that shows nothing but the way to them. With `--later`, the command changes user itself.
 """
 
 import os
@@ -23,7 +23,10 @@ for folder in sorted({parent for path in needed for parent in (path, *path.paren
             command = ["mount", "--no-canonicalize", "--rbind", f"/proc/self/fd/{handle}", child]
             subprocess.run(command, pass_fds=[handle], check=True)
 os.chdir("/")
-os.setgroups([])
-os.setgid(NOBODY)
-os.setuid(NOBODY)
+if sys.argv[1] == "--later":
+    del sys.argv[1]
+else:
+    os.setgroups([])
+    os.setgid(NOBODY)
+    os.setuid(NOBODY)
 os.execv(sys.argv[1], sys.argv[1:])

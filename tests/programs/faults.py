@@ -1,7 +1,8 @@
 """One role, one fault, at every moment of the role's protocol. Prints how many moments there were.
 
 The moments come from `sys.setprofile`, so the product needs no hooks. A signal strikes after each system
-call. KeyboardInterrupt strikes wherever Python could raise it: on entering a function, and after a C call.
+call. KeyboardInterrupt strikes wherever Python could raise it: on entering a function, and after a C call. So does a
+signal handler that makes calls of its own.
 """
 
 import contextlib
@@ -10,10 +11,12 @@ import io
 import itertools
 import os
 import pickle
+import re
 import signal
 import sys
 from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import numpy as np
 
@@ -35,9 +38,9 @@ def strike_at(moment, fault, package="shmarray", only=is_system_call):
     moments, struck = itertools.count(), []
 
     def profile(frame, event, function):
-        if not frame.f_globals.get("__name__", "").startswith(package) or frame.f_code.co_name == "__del__":
+        if not frame.f_globals.get("__name__", "").startswith(package):
             return
-        if fault == "KeyboardInterrupt":
+        if fault in ("KeyboardInterrupt", "Handler"):
             # A generator is also entered when it is being freed, and an exception there goes nowhere.
             counts = event == "c_return" or (event == "call" and not frame.f_code.co_flags & 0x20)
         else:
@@ -47,7 +50,7 @@ def strike_at(moment, fault, package="shmarray", only=is_system_call):
             struck.append(True)
             if fault == "KeyboardInterrupt":
                 raise KeyboardInterrupt
-            os.kill(os.getpid(), getattr(signal, fault))
+            os.kill(os.getpid(), signal.SIGUSR1 if fault == "Handler" else getattr(signal, fault))
 
     sys.setprofile(profile)
     return struck
@@ -228,9 +231,32 @@ def interrupt(role, moment):
         role.act()
         assert not struck, "the interrupt was swallowed"
     except KeyboardInterrupt:
-        pass
+        # With the traceback still kept, as a notebook keeps it.
+        assert not exclusive_locks()
     sys.setprofile(None)
     role.bystand()
+    return bool(struck)
+
+
+def exclusive_locks():
+    found = []
+    for entry in Path("/proc/self/fdinfo").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found += re.findall(r"lock:.*WRITE.*", entry.read_text())
+    return found
+
+
+def handle_signal(role, moment):
+    def handler(*_):
+        made = sa.share(DATA, name="handler's")
+        handled.append(sa.is_shared(np.from_dlpack(sa.attach("handler's", mode="c"))) and np.array_equal(made, DATA))
+
+    handled = []
+    signal.signal(signal.SIGUSR1, handler)
+    struck = strike_at(moment, "Handler")
+    role.act()
+    sys.setprofile(None)
+    assert handled == struck
     return bool(struck)
 
 
@@ -262,7 +288,8 @@ def main(role, fault):
     for moment in itertools.count():
         role.prepare()
         try:
-            struck = interrupt(role, moment) if fault == "KeyboardInterrupt" else send_signal(role, moment, fault)
+            in_process = {"KeyboardInterrupt": interrupt, "Handler": handle_signal}
+            struck = in_process[fault](role, moment) if fault in in_process else send_signal(role, moment, fault)
             role.check()
         except BaseException:
             print(f"at moment {moment}", file=sys.stderr)

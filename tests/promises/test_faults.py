@@ -25,7 +25,7 @@ def moments(program, *arguments):
     return int(run(*UNDER_A_SHELL, sys.executable, "-m", f"tests.programs.{program}", *arguments, cwd=ROOT).stdout)
 
 
-@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP", "KeyboardInterrupt"])
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP", "KeyboardInterrupt", "Handler"])
 @pytest.mark.parametrize("role", ROLES)
 def test_a_client_struck_at_any_moment_leaks_and_breaks_nothing(role, fault):
     assert moments("faults", role, fault) > 10

@@ -1,0 +1,141 @@
+"""Ctrl-C, signal handlers and forks that come in the middle of a call."""
+
+import signal
+import sys
+
+import pytest
+
+import shmarray as sa
+from tests.programs.faults import strike_at
+from tests.support import PeerError, python, stop_daemon
+
+
+@pytest.mark.parametrize("granted_meanwhile", [False, True])
+def test_ctrl_c_ends_the_wait_for_a_lock_although_the_traceback_is_kept(peer, granted_meanwhile):
+    array = sa.zeros(1, name="x")
+    peer("signal.signal(signal.SIGINT, lambda *_: print((None, 'struck'), flush=True) or input() or 1 / 0) and None")
+    with sa.lock(array):
+        peer.begin_waiting("try: sa.lock('x').__enter__()\nexcept ZeroDivisionError as error: kept = error")
+        peer.process.send_signal(signal.SIGINT)
+        assert peer.result() == "struck"
+        if not granted_meanwhile:
+            peer.process.stdin.write("\n")
+            peer.result()
+    if granted_meanwhile:
+        peer.process.stdin.write("\n")
+        peer.result()
+    assert peer("type(kept).__name__") == "ZeroDivisionError"
+    with sa.lock("x", timeout=60), pytest.raises(PeerError, match="is taken"):
+        peer("sa.lock('x', timeout=0).__enter__()")
+
+
+def test_ctrl_c_is_raised_while_the_stores_directory_is_replaced():
+    sa.zeros(1, name="x", keep=True)
+    # With no daemon, each call opens the directory afresh and drops the one from before.
+    stop_daemon()
+    for moment in range(10_000):
+        assert sa.exists("x")
+        struck, raised = strike_at(moment, "KeyboardInterrupt"), []
+        try:
+            sa.exists("x")
+        except KeyboardInterrupt:
+            raised.append(True)
+        sys.setprofile(None)
+        assert raised == struck
+        if not struck:
+            break
+    assert 50 < moment < 9999
+    sa.unlink("x")
+
+
+def test_a_signal_handler_may_attach_while_the_tables_are_rearranged():
+    wrong = python("""
+        names = [str(index) for index in range(300)]
+        for name in names:
+            sa.full(1, int(name), name=name, keep=True)
+        held, wrong, count = [sa.attach(name) for name in names[:200]], 0, 0
+        found_by_address = lambda array: sa.is_shared(np.from_dlpack(array))
+        found_by_address(held[0])
+
+        def handler(*_):
+            global count, wrong
+            count += 1
+            held.append(sa.attach(names[count % 300], mode="r"))
+            wrong += held[-1][0] != count % 300 or not found_by_address(held[count % 200])
+            del held[200:-20]
+            signal.setitimer(signal.ITIMER_REAL, 1e-4 * (count < 4000))
+
+        signal.signal(signal.SIGALRM, handler)
+        handler()
+        while count < 4000:
+            for name in names[200:]:
+                sa.attach(name, mode="c")
+            wrong += not all(map(found_by_address, held[190:]))
+        for name in names:
+            sa.unlink(name)
+        print(wrong)
+    """)
+    assert wrong == "0"
+
+
+def test_a_signal_handler_that_would_wait_for_its_own_thread_raises():
+    printed = python("""
+        vector = sa.Vector(int)
+        vector.append(0)
+
+        def handler(*_):
+            try:
+                vector.append(2)
+            except RuntimeError as error:
+                print(error)
+
+        def strike(frame, event, function):
+            if event == "c_return" and function.__name__ == "fcntl":
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGUSR1)
+
+        signal.signal(signal.SIGUSR1, handler)
+        sys.setprofile(strike)
+        vector.append(1)
+        print(vector.array().tolist())
+    """)
+    assert printed.endswith("waiting for it would never end\n[0, 1]")
+
+
+def test_a_batch_that_one_thread_receives_as_another_forks_is_never_overwritten():
+    printed = python("""
+        import threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        rows = [np.full(5000, index, "f4") for index in range(60)]
+        batches = iter(sa.data.DataLoader(rows, num_workers=1, multiprocessing_context="fork"))
+        next(batches)
+        latest, inside, leave = [], threading.Event(), threading.Event()
+
+        def pause_under_the_guard(frame, event, function):
+            # Where the receiver records its new batch, which it does in a section that no fork may enter.
+            if event == "c_call" and function.__name__ == "extend" and "leases" in frame.f_locals:
+                sys.setprofile(None)
+                inside.set()
+                leave.wait()
+
+        def receive():
+            sys.setprofile(pause_under_the_guard)
+            latest.append(next(batches))
+
+        receiver = threading.Thread(target=receive)
+        receiver.start()
+        assert inside.wait(60)
+        # The main thread keeps the interpreter until it blocks on the guard, inside the fork.
+        sys.setswitchinterval(100)
+        os.register_at_fork(before=leave.set)
+        done, finish = os.pipe()
+        if not (child := os.fork()):
+            os.read(done, 1)
+            os._exit(int(any((batch != 1).any() for batch in latest)))
+        receiver.join()
+        latest.clear()
+        print(sum(1 for _ in batches))
+        os.write(finish, b".")
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert printed.split() == ["58", "0"]
