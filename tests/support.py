@@ -203,3 +203,34 @@ class Peer:
         self.process.stdout.close()
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.close()
+
+
+@contextlib.contextmanager
+def default_start_method(method, folder):
+    """Interpreters started meanwhile default to it, with no change to the scripts that they run."""
+    with pytest.MonkeyPatch.context() as patch:
+        Path(folder, "sitecustomize.py").write_text(f"import multiprocessing as m; m.set_start_method({method!r})")
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        assert (
+            run(sys.executable, "-c", "import multiprocessing as m; print(m.get_start_method(True))").stdout.strip()
+            == method
+        )
+        yield
+
+
+def peak_growth(setup, statement):
+    """The most bytes that `statement` adds in a fresh interpreter: resident ones, and those on the heap.
+
+    The first counts from the present size, since an earlier peak would hide growth, and ru_maxrss even starts at the
+    parent's. The second shows a private copy where shared pages are written through the file and never resident.
+    """
+    printed = python(f"""
+        import pathlib, tracemalloc
+        def status(field): return 1024 * int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0])
+        {setup}
+        tracemalloc.start()
+        before = status("VmRSS:")
+        {statement}
+        print(status("VmHWM:") - before, tracemalloc.get_traced_memory()[1])
+    """)
+    return tuple(map(int, printed.split()))
