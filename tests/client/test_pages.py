@@ -8,7 +8,7 @@ import pytest
 
 import shmarray as sa
 from shmarray._cli.findings import can_collapse
-from tests.support import MIB, entries, no_huge_pages, python, store_path, wait_until
+from tests.support import MIB, entries, no_huge_pages, peak_growth, store_path, wait_until
 
 PAGES = pytest.mark.parametrize("pages", [contextlib.nullcontext, no_huge_pages])
 
@@ -55,17 +55,21 @@ def test_every_page_is_committed_before_the_array_is_returned(pages, size):
             del array
 
 
+@PAGES
+@pytest.mark.parametrize("size", [100_000, 5 * MIB + 1])
+def test_every_page_that_a_vector_reserves_is_committed(pages, size):
+    with pages():
+        vector = sa.Vector("u1", capacity=size)
+    assert max(path.stat().st_blocks for path in (store_path() / "segments").iterdir()) * 512 >= size
+    assert len(vector) == 0
+
+
 @pytest.mark.parametrize("source", ["a", "a.reshape(1024, -1)[:, ::-1]"])
 def test_share_makes_no_second_copy(source):
-    growth = python(f"""
-        import resource
-        sa.zeros(1)
-        a = np.ones(128 << 20, "u1")
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        b = sa.share({source})
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024 / 128)
-    """)
-    assert float(growth) < 1.1
+    size = 128 * MIB
+    resident, heap = peak_growth(f"sa.zeros(1); a = np.ones({size}, 'u1')", f"b = sa.share({source})")
+    assert resident < 1.1 * size
+    assert heap < 0.1 * size
 
 
 def inode(array):

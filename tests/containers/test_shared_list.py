@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shmarray as sa
-from tests.support import python
+from tests.support import peak_growth, python
 
 TEXT = st.text(st.characters(), max_size=8) | st.sampled_from(["\udc80", "\0", "🙂"])
 ITEMS = st.lists(TEXT | st.binary(max_size=4) | st.none() | st.tuples(TEXT, st.integers()), max_size=8)
@@ -72,14 +72,17 @@ def test_a_taken_name_or_a_failing_iterable_loses_and_leaves_nothing():
     assert (sa.names(), sa.stats().segments, len(held)) == (["x"], 1, 0)
 
 
-def test_building_does_not_hold_it_twice_and_reading_dirties_no_page():
-    peak, dirtied = python("""
-        import psutil, resource, warnings
+def test_building_does_not_hold_it_twice():
+    resident, heap = peak_growth("sa.SharedList([])", "shared = sa.SharedList(f'{i:02000}' for i in range(100_000))")
+    assert resident < 1.35 * 2e8
+    assert heap < 0.35 * 2e8
+
+
+def test_reading_dirties_no_page():
+    dirtied = python("""
+        import psutil, warnings
         warnings.simplefilter("ignore", DeprecationWarning)
-        sa.SharedList([])
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         shared = sa.SharedList(f"{i:02000}" for i in range(100_000))
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 2e8, flush=True)
         if not os.fork():
             private = lambda: sum(m.anonymous for m in psutil.Process().memory_maps())
             before = private()
@@ -87,8 +90,7 @@ def test_building_does_not_hold_it_twice_and_reading_dirties_no_page():
             print(private() - before, flush=True)
             os._exit(0)
         os.wait()
-    """).split()
-    assert float(peak) < 1.35
+    """)
     assert int(dirtied) < 2 << 20
 
 

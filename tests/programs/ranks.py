@@ -24,12 +24,13 @@ def gathered(item):
     return items
 
 
-def peak():
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+def memory(field):
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 def one_rank_builds_and_each_store_gets_one_copy():
-    calls, before = [], peak()
+    # Not the peak so far, which would hide growth below it.
+    calls, before = [], memory("VmRSS")
 
     def factory():
         calls.append(RANK)
@@ -42,7 +43,7 @@ def one_rank_builds_and_each_store_gets_one_copy():
     value = get_or_create("data", factory, version="1", mode="r")
     assert (value["features"].sum(), value["paths"], value["w"].tolist()) == (5 * (32 * MIB + 3), ["é", "b"], [1, 1])
     # The builder has it mapped twice, which counts twice.
-    assert RANK == 0 or peak() - before < 1.1 * value["features"].nbytes
+    assert RANK == 0 or memory("VmHWM") - before < 1.1 * value["features"].nbytes
     assert (value["m"].as_format("coo").nnz, value["features"].flags.writeable) == (3, False)
     ids = gathered(sa.info("data").id)
     assert (gathered(calls), ids[0] == ids[1] != ids[2] == ids[3]) == ([[0], [], [], []], True)
