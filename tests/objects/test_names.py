@@ -118,8 +118,10 @@ def test_unlink_removes_the_name_and_leaves_the_views():
     sa.unlink("x")
     assert not sa.exists("x")
     assert (sa.info(array).name, sa.info(array).keep) == (None, False)
-    assert sa.full(1, 4, name="x")[0] == 4
+    successor = sa.full(1, 4, name="x")
     assert array.tolist() == [3, 3]
+    del array
+    assert (sa.stats().segments, sa.attach("x")[0]) == (1, successor[0])
 
 
 def test_attach_waits_for_a_name_even_if_its_creator_drops_it_at_once(peer):

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import re
 import shutil
 import time
 from datetime import timedelta
@@ -12,18 +13,20 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import shmarray as sa
-from shmarrayd.lapses import TICKET_GRACE
 from tests.support import (
     MIB,
     START_METHODS,
     UNDER_A_SHELL,
     entries,
+    frozen,
     program,
     python,
     store_path,
     wait_until_freed,
 )
 
+# The promised figure, and not the daemon's constant, which is what is being tested.
+TICKET_GRACE = 5
 SEND = "from multiprocessing.reduction import ForkingPickler; message = bytes(ForkingPickler.dumps({}))"
 
 
@@ -110,6 +113,34 @@ def test_a_ticket_stands_while_its_sender_or_the_parent_lives_and_then_lapses(ne
     parent.kill()
     wait_until_freed()
     assert time.monotonic() - killed >= TICKET_GRACE
+
+
+def test_a_ticket_stands_while_the_parent_lives_though_its_fork_server_is_dead():
+    work = "import os, shmarray as sa; pipe.send(sa.full(1, os.getppid(), name='x'))"
+    received = python(f"""
+        import contextlib, multiprocessing
+        reader, writer = multiprocessing.Pipe()
+        worker = multiprocessing.get_context("forkserver").Process(target=exec, args=({work!r}, dict(pipe=writer)))
+        worker.start()
+        worker.join()
+        server = sa.attach("x").item()
+        os.kill(server, signal.SIGKILL)
+        with contextlib.suppress(sa.WaitTimeoutError):
+            sa.attach("never", timeout={TICKET_GRACE + 1})
+        print(reader.recv().item() == server)
+    """)
+    assert received == "True"
+
+
+def test_a_later_process_with_the_senders_pid_is_no_guardian(peer):
+    array = sa.zeros(1)
+    with frozen(sa.stats().daemon_pid):
+        ForkingPickler.dumps(array)
+        (ticket,) = (store_path() / "holds").iterdir()
+        # As if sent by a process that had the peer's pid, one clock tick after boot.
+        ticket.rename(ticket.with_name(re.sub(r"\d+-\d+", f"{peer.pid}-1", ticket.name)))
+    del array
+    wait_until_freed()
 
 
 def test_a_shell_is_no_guardian_and_a_lapsed_reference_says_why():

@@ -1,15 +1,20 @@
 """Never early, never late, no partial data, and nothing idle costs anything."""
 
+import itertools
+import os
+import pickle
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import psutil
 import pytest
 
 import shmarray as sa
-from tests.support import MIB, entries, frozen, kill, python, wait_until, wait_until_freed
+from tests.support import MIB, ROOT, entries, frozen, kill, python, store_path, wait_until, wait_until_freed
 
 
 @pytest.mark.parametrize("derive", [lambda a: a[1:], memoryview, lambda a: a.__dlpack__(), lambda a: a.flat])
@@ -75,6 +80,71 @@ def test_pollers_do_not_keep_a_dead_name_alive():
     assert entries("segments") == []
 
 
+def wait_until_stopped(peer):
+    wait_until(lambda: psutil.Process(peer.pid).status() == psutil.STATUS_STOPPED, "the peer to stop itself")
+
+
+def test_an_attach_that_the_last_holder_overtakes_gets_a_live_name_or_none(peer):
+    peer(f"sys.path.append({str(ROOT)!r}); from tests.programs.faults import strike_at")
+    outcomes = set()
+    for moment in itertools.count():
+        array = sa.zeros(1, name="x")
+        peer.begin(f"""
+            struck = strike_at({moment}, "SIGSTOP")
+            try:
+                a = sa.attach("x")
+            except sa.NotFoundError:
+                a = None
+            sys.setprofile(None)
+            if not struck:
+                signal.raise_signal(signal.SIGSTOP)
+        """)
+        wait_until_stopped(peer)
+        del array
+        survived = sa.exists("x")
+        os.kill(peer.pid, signal.SIGCONT)
+        peer.result()
+        assert peer("a is not None") == survived, moment
+        outcomes.add(survived)
+        peer("del a")
+        if not peer("struck"):
+            break
+    assert outcomes == {False, True}
+
+
+def test_a_reference_sent_while_the_daemon_is_about_to_free_the_memory_holds_it(new_peer):
+    daemon, sender = new_peer(), new_peer()
+    stop_at = """
+        def stop(frame, event, _):
+            if event == "call" and frame.f_code.co_name == {!r}:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGSTOP)
+    """
+    daemon(stop_at.format("shut_out_holders"))
+    daemon("_ = signal.signal(signal.SIGUSR1, lambda *_: sys.setprofile(stop) or print((None, 0), flush=True))")
+    daemon.begin(f"import shmarrayd.main as m; sys.argv[1:] = [{str(store_path())!r}, '--foreground']; m.main()")
+    wait_until(lambda: sa.stats().daemon_pid == daemon.pid)
+    array = sa.full(1, 7, name="x")
+    # At a segment's first close, the daemon locks without looking first.
+    sender("sa.attach('x').item()")
+    assert sa.stats().segments == 1
+    os.kill(daemon.pid, signal.SIGUSR1)
+    daemon.result()
+
+    # The sender has seen a holder, and then the daemon sees none. Neither has locked yet.
+    sender(stop_at.format("become_holder"))
+    sender.begin("sys.setprofile(stop) or bytes(ForkingPickler.dumps(sa.attach('x')))")
+    wait_until_stopped(sender)
+    del array
+    wait_until_stopped(daemon)
+    os.kill(sender.pid, signal.SIGCONT)
+    message = sender.result()
+    os.kill(daemon.pid, signal.SIGCONT)
+    assert sa.stats().segments == 1
+    assert pickle.loads(message)[0] == 7
+    wait_until_freed()
+
+
 def test_a_forked_child_holds_what_was_mapped_at_the_fork_and_no_more(peer):
     peer("before = sa.full(1, 1, name='before')")
     child = peer("os.fork() or signal.pause()")
@@ -132,10 +202,11 @@ def test_a_name_never_shows_partial_data(peer, make):
 
 def test_arrays_cost_no_descriptor_and_no_thread():
     process, first = psutil.Process(), sa.zeros(1)
-    before = process.num_fds(), threading.active_count()
+    descriptors, threads = process.num_fds(), set(threading.enumerate())
     arrays = [first, *(sa.zeros(1, name=str(i)) for i in range(200)), sa.share(np.ones(4 * MIB))]
     arrays += [sa.attach(str(i), mode="r") for i in range(200)]
-    assert (process.num_fds(), threading.active_count()) <= before
+    assert process.num_fds() <= descriptors
+    assert set(threading.enumerate()) <= threads
 
 
 def test_nothing_is_printed_at_exit_and_no_child_is_left():
@@ -151,6 +222,7 @@ def test_nothing_is_printed_at_exit_and_no_child_is_left():
 
 def test_a_daemon_and_a_waiter_with_nothing_to_do_never_wake(peer):
     held = sa.zeros(1, name="held")
+    in_transit = ForkingPickler.dumps(sa.full(1, 2))
     peer.begin_waiting("sa.attach('x', timeout=None)")
     processes = [psutil.Process(pid) for pid in (sa.stats().daemon_pid, peer.pid)]
 
@@ -162,3 +234,4 @@ def test_a_daemon_and_a_waiter_with_nothing_to_do_never_wake(peer):
 
     wait_until(slept_throughout, seconds=15)
     assert sa.is_shared(held)
+    assert pickle.loads(in_transit)[0] == 2

@@ -54,6 +54,20 @@ def test_any_call_frees_what_died_without_a_daemon(call):
     sa.unlink("kept")
 
 
+def test_the_next_daemon_frees_the_warm_memory_of_the_last():
+    held = sa.zeros(1)
+
+    def killed_with_warm_memory():
+        sa.zeros(MIB)
+        kill_daemon()
+        return entries("pool")
+
+    # More than once only if this process is held up for the pool's whole second.
+    wait_until(killed_with_warm_memory)
+    assert sa.stats().segments == len(held)
+    wait_until(lambda: not entries("pool"), "the pool to be empty")
+
+
 def test_a_timed_keep_runs_on_while_there_is_no_daemon():
     sa.zeros(1, name="x", keep=timedelta(seconds=1))
     kill_daemon()
