@@ -1,10 +1,12 @@
 """The docs' examples run."""
 
+import contextlib
 import re
+import sys
 
 import pytest
 
-from tests.support import ROOT, python
+from tests.support import ROOT, START_METHODS, default_start_method, run
 
 EQUIVALENTS = (ROOT / "docs" / "equivalents.md").read_text()
 
@@ -13,28 +15,35 @@ def code_blocks(text):
     return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in sorted((ROOT / "docs").glob("*.md")) if code_blocks(page.read_text())],
-    ids=lambda page: page.name,
-)
-def test_every_code_block_runs(page):
-    for block in code_blocks(page.read_text()):
-        python(block)
+BLOCKS = {
+    f"{page.name}-{number}": block
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for number, block in enumerate(code_blocks(page.read_text()), 1)
+}
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("block", BLOCKS)
+def test_every_code_block_runs(tmp_path, block, method):
+    # From a file, since a worker that is not forked imports it again.
+    (script := tmp_path / "example.py").write_text(BLOCKS[block])
+    with default_start_method(method, tmp_path):
+        run(sys.executable, "-X", "dev", script, cwd=tmp_path)
 
 
 def test_every_row_of_the_equivalents_is_true():
     check_equivalents("Member", at_least=60)
 
 
-def check_equivalents(heading, at_least):
+def check_equivalents(heading, at_least, busy_stream=None):
     tables = [table for table in EQUIVALENTS.split("\n\n") if table.startswith(f"| {heading} |")]
     rows = [line.split(" | ") for table in tables for line in table.splitlines()[2:]]
     assert len(rows) >= at_least
     for member, example, *_ in rows:
         namespace = {}
         exec(code_blocks(EQUIVALENTS)[0], namespace)
-        assert eval(example.strip("`"), namespace), member
+        with busy_stream() if "busy" in example else contextlib.nullcontext() as namespace["busy"]:
+            assert eval(example.strip("`"), namespace), member
         namespace.clear()
 
 

@@ -1,5 +1,6 @@
 """Making, finding and sending GPU arrays, and how long they live."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -13,7 +14,7 @@ import pytest
 import shmarray as sa
 from shmarray._os.cuda_driver import call, close_classic, open_classic, using
 from tests.cuda import gpu
-from tests.cuda.gpu import host, new_peer, new_stream, queue_copy, queue_fill, setting, used_bytes
+from tests.cuda.gpu import host, new_peer, new_stream, queue_copy, queue_fill, setting, stalled, used_bytes
 from tests.support import MIB, ROOT, PeerError, cli, has_exited, kill, kill_daemon, python, wait_until
 from tests.test_docs import check_equivalents, code_blocks
 
@@ -288,7 +289,12 @@ def test_host_use_and_looking_import_neither_library():
 
 
 def test_the_docs_examples_hold_with_a_gpu():
+    @contextlib.contextmanager
+    def busy_stream():
+        with stalled(stream := new_stream()):
+            yield stream
+
     (example,) = code_blocks((ROOT / "docs" / "gpu.md").read_text())
     assert python(f"{example}print(same.device.id)") == "0"
     pytest.importorskip("scipy")
-    check_equivalents("Member with a GPU", at_least=6)
+    check_equivalents("Member with a GPU", at_least=6, busy_stream=busy_stream)
