@@ -16,7 +16,8 @@ def advance(state, action):
     return np.float32(0.9) * state + np.float32(action)[..., None]
 
 
-def explore(buffer, seed):
+def explore(buffer, started, seed):
+    started[seed] = True
     random = np.random.default_rng(seed)
     state = random.random(8, np.float32)
     while True:
@@ -26,11 +27,13 @@ def explore(buffer, seed):
 
 if __name__ == "__main__":
     buffer, random, decay = sa.Vector(STEP), np.random.default_rng(0), 0.0
-    workers = [multiprocessing.Process(target=explore, args=(buffer, seed), daemon=True) for seed in range(4)]
+    started = sa.zeros(4, bool)
+    workers = [multiprocessing.Process(target=explore, args=(buffer, started, seed), daemon=True) for seed in range(4)]
     for worker in workers:
         worker.start()
-    for worker, size in zip(workers, (2000, 4000, 6000, 8000), strict=True):
-        while len(buffer) < size:
+    for seed, worker in enumerate(workers):
+        # A spawned worker may still be importing when the others have done its share.
+        while len(buffer) < 2000 * (seed + 1) or not started[seed]:
             if len(steps := buffer.array()):
                 batch = random.choice(steps, 64)
                 error = batch["next_state"] - batch["action"][:, None] - decay * batch["state"]

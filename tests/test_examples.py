@@ -13,11 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shmarray as sa
-from tests.support import ROOT, run, torchrun, wait_until
+from tests.support import ROOT, START_METHODS, default_start_method, run, torchrun, wait_until
 
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.fixture(params=START_METHODS)
+def every_start_method(request, tmp_path):
+    with default_start_method(request.param, tmp_path):
+        yield
+
+
+@pytest.mark.usefixtures("every_start_method")
 def test_ranks_and_their_workers_train_on_one_graph():
     output = torchrun(2, EXAMPLES / "gnn.py")
     accuracies, graphs = zip(*re.findall(r"accuracy (\S+) on the graph (\w+)", output), strict=True)
@@ -56,10 +63,12 @@ def test_a_model_is_swapped_under_load_with_no_failed_request():
     sa.unlink(example["NAME"])
 
 
+@pytest.mark.usefixtures("every_start_method")
 def test_no_row_of_the_replay_buffer_is_torn():
     assert run(sys.executable, EXAMPLES / "replay.py").stdout.endswith(", 0 torn; learnt a decay of 0.90\n")
 
 
+@pytest.mark.usefixtures("every_start_method")
 def test_the_classifier_reaches_the_same_loss_as_with_stock_torch():
     theirs, ours = map(
         float, re.findall(r"\d\.\d+", run(sys.executable, EXAMPLES / "classifier.py", check=False).stdout)
