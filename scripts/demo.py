@@ -149,10 +149,15 @@ def demonstrate(path):
     check(results == expected, f"the checksums{total} equal NumPy's on the original")
     info, used = sa.info(NAME), sa.stats()
     physical = physical_bytes(info.holders, info.id)
-    check(
-        used.segments == 1 and physical <= original.nbytes + os.sysconf("SC_PAGE_SIZE"),
-        f"one copy: the {len(info.holders)} processes together map {physical:,} bytes of physical memory",
-    )
+    check(used.segments == 1, "the store has one segment")
+    # gVisor charges each process for all of a shared page, even one of Python's own program.
+    if any(mapping.pss < mapping.rss for mapping in psutil.Process().memory_maps()):
+        check(
+            physical <= original.nbytes + os.sysconf("SC_PAGE_SIZE"),
+            f"one copy: the {len(info.holders)} processes together map {physical:,} bytes of physical memory",
+        )
+    else:
+        print("  not measured: this kernel does not say how much of a process's memory is shared")
 
     print("The workers exit, with no clean-up code")
     for worker in workers:

@@ -16,7 +16,7 @@ from typing import Literal, NoReturn
 from shmarray._client import gpus, releaser
 from shmarray._client.store import Store
 from shmarray._errors import CudaError, StoreFullError
-from shmarray._os import cuda_driver, fork, memory, native, procfs
+from shmarray._os import cuda_driver, fork, memory, procfs
 from shmarray._os.files import File
 from shmarray._store import protocol, sizes
 from shmarray._store.descriptor import Descriptor
@@ -74,9 +74,9 @@ _sorted: list[tuple[int, weakref.ref[Mapping]]] = []
 # Not yet in `_sorted`: few mappings are ever looked for by address.
 _unsorted: list[weakref.ref[Mapping]] = []
 _clean_at = 64
-# Held, inside the fork guard, while those two lists are searched or rearranged. A signal handler or a finalizer that
-# finds it held is in the middle of that, so it only reads and appends.
-_rearranging = native.thread.allocate_lock()
+# True while those two lists are searched or rearranged, under the fork guard. A signal handler or a finalizer that
+# finds it so is in the middle of that, and only reads and appends.
+_is_busy = False
 
 
 def find(segment: str, mode: Mode) -> Mapping | None:
@@ -88,15 +88,19 @@ def find(segment: str, mode: Mode) -> Mapping | None:
 
 
 def containing(address: int) -> Mapping | None:
+    global _is_busy
     with fork.guard:
-        if _rearranging.locked():
+        if _is_busy:
             candidates = _all_references()
         else:
-            with _rearranging:
+            try:
+                _is_busy = True
                 if _unsorted:
                     _sort()
                 index = bisect.bisect_left(_sorted, (address + 1,))
                 candidates = [_sorted[index - 1][1]] if index else []
+            finally:
+                _is_busy = False
     for reference in candidates:
         if (mapping := reference()) is not None and 0 <= address - mapping.address < max(mapping.descriptor.size, 1):
             return None if gc.is_finalized(mapping) else mapping
@@ -149,11 +153,15 @@ def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, 
 
 
 def _register(mapping: Mapping) -> None:
+    global _is_busy
     reference = weakref.ref(mapping)
     with fork.guard:
-        if len(_unsorted) > _clean_at and not _rearranging.locked():
-            with _rearranging:
+        if len(_unsorted) > _clean_at and not _is_busy:
+            try:
+                _is_busy = True
                 _clean()
+            finally:
+                _is_busy = False
         _unsorted.append(reference)
         if mapping.mode != "c":
             _by_id[mapping.id, mapping.mode] = reference

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from shmarray._os import native
+
 T = TypeVar("T")
 
 # Large enough for the C library to write past the cache, small enough for Ctrl-C to be prompt.
@@ -30,9 +32,9 @@ def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> N
     errors: list[BaseException] = []
     # A thread whose start Ctrl-C interrupted is remembered for ever, and must not keep the memory.
     job = [work]
-    busy = [threading.Lock() for _ in range(threads - 1)]
+    busy = [native.RLock() for _ in range(threads - 1)]
 
-    def help_out(lock: threading.Lock) -> None:
+    def help_out(lock: native.RLock) -> None:
         with lock:
             try:
                 for item in _taken_from(pending):

@@ -92,7 +92,7 @@ def _release(mapping: Any) -> None:
 
 # What each pending event keeps alive.
 _kept: dict[int, tuple[cuda_driver.Event, object]] = {}
-_kept_lock = native.thread.RLock()
+_kept_lock = native.RLock()
 
 
 def _outwait(event: cuda_driver.Event) -> None:

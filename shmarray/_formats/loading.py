@@ -1,7 +1,6 @@
 """`load`."""
 
 import contextlib
-import threading
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +18,7 @@ from shmarray._formats.sources import Contents, Progress, Unread
 from shmarray._objects import arguments, extras, packing, sharing, values
 from shmarray._objects.arguments import Keep
 from shmarray._objects.table import Table
+from shmarray._os import native
 
 _BYTES_PER_READ = 16 << 20
 
@@ -122,7 +122,7 @@ def _read(
         for source, array in zip(unread, arrays, strict=True)
         for start in range(0, source.nbytes, _BYTES_PER_READ)
     ]
-    done, total, lock = 0, sum(array.nbytes for array in unread), threading.Lock()
+    done, total, lock = 0, sum(array.nbytes for array in unread), native.RLock()
 
     def read(step: tuple[Unread, Array, int]) -> None:
         nonlocal done

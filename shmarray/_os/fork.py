@@ -26,7 +26,7 @@ class Step(enum.Enum):
 
 
 # Re-entrant, since a signal handler or a finalizer may make a call in the middle of another.
-guard = native.thread.RLock()
+guard = native.RLock()
 
 _actions: dict[Step, list[Action]] = {step: [] for step in Step}
 _pid = os.getpid()

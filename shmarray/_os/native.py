@@ -25,12 +25,25 @@ if TYPE_CHECKING:
 else:
     select, thread = _fresh_copy("select"), _fresh_copy("_thread")
 
-__all__ = ["has_green_threads", "poll", "select", "sleep", "stop_yielding", "thread"]
+__all__ = ["RLock", "has_green_threads", "poll", "select", "sleep", "stop_yielding", "thread"]
 
 # `poll` counts milliseconds in an int.
 _LONGEST_POLL = 2_000_000.0
 
 _may_yield = True
+
+
+class RLock(thread.RLock):  # type: ignore[misc]
+    """A lock that Ctrl-C cannot leave taken.
+
+    Python 3.14 may raise KeyboardInterrupt just after an `__enter__` that is written in C, and then skips `__exit__`
+    (CPython's bug 148874). It does not do so after reading an attribute, nor after an `__enter__` in Python.
+    """
+
+    _acquired = property(thread.RLock.acquire)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        return self._acquired  # type: ignore[no-any-return]
 
 
 def has_green_threads() -> bool:

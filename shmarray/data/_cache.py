@@ -92,12 +92,14 @@ class _Cached:
             except NotFoundError:  # The cache has left the store, and can grow no more.
                 self._is_full = True
                 return self[index]
-            with lock:
+            try:
                 if not self._index[index, _STOP]:
                     sample = self._dataset[index]
                     if not self._add(index, sample):
                         self._is_full = True
                         return packing.private_copy(sample)
+            finally:
+                lock.close()
         ordering.fence()
         return records.read(self._heap.bytes[self._index[index, _START] : self._index[index, _STOP]].copy())
 

@@ -40,7 +40,7 @@ def test_nested_and_ragged_samples_become_numpy_batches(options):
     ],
 )
 def test_the_arguments_mean_what_they_do_in_torch(options, expected, workers):
-    loader = DataLoader(Rows(5), num_workers=workers, **options)
+    loader = DataLoader(Rows(5), num_workers=workers, multiprocessing_context="fork", **options)
     assert (firsts(loader), len(loader)) == (expected, len(expected))
 
 
@@ -76,7 +76,9 @@ def test_worker_init_runs_once_in_each_worker():
         info = sa.data.get_worker_info()
         calls[number] += (info.id, info.num_workers, len(info.dataset)) == (number, 2, 40)
 
-    loader = DataLoader(Rows(), 8, num_workers=2, worker_init_fn=init, persistent_workers=True)
+    loader = DataLoader(
+        Rows(), 8, num_workers=2, worker_init_fn=init, persistent_workers=True, multiprocessing_context="fork"
+    )
     assert firsts(loader) == firsts(loader)
     assert (calls.tolist(), sa.data.get_worker_info()) == ([1, 1], None)
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.support import MIB, python
+from tests.support import MIB, peak_growth, python
 
 GRID = np.arange(24).reshape(2, 3, 4)
 ORDINARY = {
@@ -329,14 +329,9 @@ def test_loading_takes_no_more_memory_than_the_data(tmp_path, extension):
     array, is_dict = np.arange(16 * MIB), extension in ("npz", "safetensors")
     for name, value in {"small": array[:9], "large": array}.items():
         sa.save(tmp_path / f"{name}.{extension}", {"a": value} if is_dict else value)
-    growth, total = python(
-        f"""
-        from pathlib import Path
-        def peak(): return 1024 * int(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])
-        sa.load('small.{extension}'); before = peak()
-        loaded = sa.load('large.{extension}'){"['a']" * is_dict}
-        print(peak() - before, loaded.sum())
-        """,
-        cwd=tmp_path,
-    ).split()
-    assert (int(growth) <= 1.1 * array.nbytes, int(total)) == (True, array.sum())
+    statement = f"loaded = sa.load('{tmp_path}/large.{extension}')" + "['a']" * is_dict
+    resident, heap = peak_growth(
+        f"sa.load('{tmp_path}/small.{extension}')", f"{statement}; assert loaded[-1] == {array[-1]}"
+    )
+    assert resident <= 1.1 * array.nbytes
+    assert heap <= 0.1 * array.nbytes

@@ -27,9 +27,10 @@ def evaluate(code):
         return f"{type(error).__name__}: {error}", None
 
 
-# A shell ignores it for background jobs, and a test run may be one.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-namespace = {"ForkingPickler": ForkingPickler, "pickle": pickle, "announce_when_queued": announce_when_queued}
-exec(sys.argv[1], namespace)
-for line in sys.stdin:
-    print(repr(evaluate(ast.literal_eval(line))), flush=True)
+if __name__ == "__main__":
+    # A shell ignores it for background jobs, and a test run may be one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    namespace = {"ForkingPickler": ForkingPickler, "pickle": pickle, "announce_when_queued": announce_when_queued}
+    exec(sys.argv[1], namespace)
+    for line in sys.stdin:
+        print(repr(evaluate(ast.literal_eval(line))), flush=True)

@@ -60,7 +60,7 @@ def test_a_signal_handler_may_attach_while_the_tables_are_rearranged():
         def handler(*_):
             global count, wrong
             count += 1
-            held.append(sa.attach(names[count % 300], mode="r"))
+            held.append(sa.attach(names[count % 300], mode="c"))
             wrong += held[-1][0] != count % 300 or not found_by_address(held[count % 200])
             del held[200:-20]
             signal.setitimer(signal.ITIMER_REAL, 1e-4 * (count < 4000))
@@ -139,3 +139,25 @@ def test_a_batch_that_one_thread_receives_as_another_forks_is_never_overwritten(
         print(os.waitpid(child, 0)[1])
     """)
     assert printed.split() == ["58", "0"]
+
+
+def test_no_ctrl_c_leaves_other_threads_shut_out():
+    printed = python("""
+        import threading
+        # Imported first, since importlib may swallow a Ctrl-C.
+        array, _ = sa.full(1, 7, name="x"), (sa.lock, sa.attach)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for turn in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-6 * (20 + turn % 300))
+                for _ in range(100_000):
+                    with sa.lock("l", timeout=60):
+                        sa.attach("x", mode="c")
+                sys.exit("it was swallowed")
+            except KeyboardInterrupt as error:
+                kept = error
+        other = threading.Thread(target=lambda: sa.lock("l").__enter__() or print(sa.attach("x")[0]), daemon=True)
+        other.start()
+        other.join(60)
+    """)
+    assert printed == "7"

@@ -1,12 +1,11 @@
 """The parsers of everything that is stored or sent."""
 
-import os
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import shmarray as sa
+from shmarray._os.files import new_memfd
 from shmarray._store import descriptor, holds, names, protocol, sizes, trailer
 
 INTEGERS = st.lists(st.integers(-(2**63), 2**63 - 1), max_size=4).map(tuple)
@@ -26,7 +25,7 @@ ID = "0" * 32
 
 
 def read(content):
-    with open(os.memfd_create("segment"), "r+b", buffering=0) as file:
+    with new_memfd(b"segment") as file:
         file.write(content)
         return trailer.read(file.fileno(), len(content))
 
