@@ -79,6 +79,8 @@ class Watcher:
             elif watch == self._root:
                 self._entry_removed()
             elif mask & inotify.CREATE:
+                # Not by IN_ONESHOT, which on an overlay file system deadlocks all of gVisor.
+                self._inotify.unwatch(watch)
                 self._loop.call_within("arm holds", _REARM_DELAY, self._arm_holds)
             elif mask & inotify.OVERFLOW:
                 log.warning("the inotify queue overflowed; looking at everything")
@@ -101,10 +103,10 @@ class Watcher:
                 self._loop.remove_reader(self._inotify.fd)
 
     def _arm_holds(self) -> None:
-        # One event at a time: a busy queue would otherwise wake the daemon for every ticket.
+        # It is removed again at its first event: a busy queue would otherwise wake the daemon for every ticket.
         if self._inotify is not None:
             try:
-                self._inotify.watch(self._directory.short_path(HOLDS), inotify.CREATE | inotify.ONESHOT)
+                self._inotify.watch(self._directory.short_path(HOLDS), inotify.CREATE)
             except OSError as error:
                 self._fall_back(error)
             self._hold_added()

@@ -15,7 +15,6 @@ MOVE_SELF = 0x800
 OVERFLOW = 0x4000
 IGNORED = 0x8000
 EXCL_UNLINK = 0x04000000
-ONESHOT = 0x80000000
 
 _EVENT = struct.Struct("iIII")
 
@@ -33,6 +32,10 @@ class Inotify:
         if watch < 0:
             raise last_error()
         return watch
+
+    def unwatch(self, watch: int) -> None:
+        """It may be gone already."""
+        libc.inotify_rm_watch(self.fd, watch)
 
     def read(self) -> list[tuple[int, int, bytes]]:
         """The pending events, as (watch, mask, file name)."""

@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -32,6 +33,12 @@ int madvise(void *address, size_t size, int advice) {
     /* A range that holds no whole huge page has nothing to collapse, which counts as success. */
     if (is("64k") && advice == COLLAPSE) return size < 512 << 20 ? 0 : fail(EINVAL);
     return REAL(madvise)(address, size, advice);
+}
+
+/* Its whole sandbox hangs when such a watch on an overlay file system fires. */
+int inotify_add_watch(int fd, const char *path, uint32_t mask) {
+    if (is("gvisor") && mask & IN_ONESHOT) abort();
+    return REAL(inotify_add_watch)(fd, path, mask);
 }
 
 static int without_holes(int result, struct stat64 *status) {
