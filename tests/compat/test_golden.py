@@ -1,5 +1,6 @@
 """What released versions stored and sent. Add files here; never change or remove one."""
 
+import base64
 import contextlib
 import importlib.util
 import json
@@ -15,13 +16,14 @@ import shmarray as sa
 from shmarray._client import attachment, connection, store
 from shmarray._objects import values
 from shmarray._store import descriptor, protocol, trailer
-from tests.support import entries, run, store_path
+from tests.compat import samples
+from tests.support import entries, run, stop_daemon, store_path
 
 HERE = Path(__file__).parent
 
 
 def unpack(archive):
-    store_path().mkdir(0o700)
+    store_path().mkdir(0o700, parents=True)
     run("tar", "--no-same-owner", "-mxzf", HERE / archive, "-C", store_path())
 
 
@@ -94,3 +96,23 @@ def test_format_1_objects_open_whole():
         }
     for name in sa.names():
         sa.unlink(name)
+
+
+def test_what_format_1_pickled_loads_whole(base, monkeypatch):
+    golden = json.loads((HERE / "pickles-1.json").read_text())
+    # References have the store's path in them. One of the same length can take its place.
+    monkeypatch.setenv("SHMARRAY_DIR", str(base / ("x" * (len(golden["store"]) - len(str(store_path())) - 1))))
+    unpack("pickles-1.tar.gz")
+    paths = golden["store"].encode(), bytes(store_path())
+    pickles = {label: base64.b64decode(text).replace(*paths) for label, text in golden["pickles"].items()}
+    try:
+        assert samples.check(pickles) >= 17
+        for name in sa.names():
+            sa.unlink(name)
+        # Those of messages that needed a missing extra.
+        for ticket in store_path().glob("holds/*.ticket.*"):
+            ticket.unlink()
+        stop_daemon()
+        assert sa.stats().segments == 0
+    finally:
+        stop_daemon()
