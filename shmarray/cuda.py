@@ -2,26 +2,32 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from shmarray._arrays import cupy_arrays as _cupy_arrays
+from shmarray._api import constructors as _constructors
 from shmarray._arrays import places as _places
 from shmarray._errors import CudaError as _CudaError
-from shmarray._objects import constructors as _constructors
-from shmarray._objects import moving as _moving
-from shmarray._os import cuda_driver as _cuda_driver
+from shmarray._gpu import interface as _gpu
+from shmarray._pickling import adapters as _adapters
 
 if _TYPE_CHECKING:
     from typing import Any
 
-    from shmarray._arrays.layout import ShapeLike
-    from shmarray._objects.arguments import Keep
+    from shmarray._api import Keep
+    from shmarray._arrays import ShapeLike
 
 __all__ = ["empty_ipc", "ipc_handle", "is_available"]
 
 
 def is_available() -> bool:
-    """Whether this process has a driver, a GPU and CuPy. It never raises. It starts CUDA, so use spawn afterwards."""
+    """Return whether this process has a driver, a GPU and CuPy. It takes no arguments and raises nothing.
+
+    It starts CUDA, so start child processes with spawn afterwards.
+
+    Example:
+        >>> sa.cuda.is_available()  # needs a GPU
+        True
+    """
     try:
-        return bool(_cuda_driver.uuids() and _cupy_arrays.require_cupy())
+        return not _gpu.why_unavailable() and bool(_adapters.library("cupy"))
     except Exception:
         return False
 
@@ -29,18 +35,44 @@ def is_available() -> bool:
 def empty_ipc(
     shape: "ShapeLike", dtype: object = float, *, name: str | None = None, device: object = "cuda", keep: "Keep" = False
 ) -> "Any":
-    """As `empty`, behind a classic CUDA IPC handle. Its memory, unlike any other, dies with the daemon."""
-    return _constructors.new(shape, dtype, None, name, device, "C", None, keep, classic=True)
+    """Make a GPU array that has a classic CUDA IPC handle, for Triton or C++.
+
+    Unlike other shared memory, this is freed if the daemon dies, even while views of it are in use.
+
+    Args:
+        shape, dtype, name, device, keep: As for `empty`. The device must be a GPU.
+
+    Raises:
+        CudaError: There is no GPU, or the driver refused.
+        ExistsError: The name is in use.
+
+    Example:
+        >>> sa.cuda.empty_ipc(4, "f4").shape  # needs a GPU
+        (4,)
+    """
+    return _constructors.new(shape, dtype, None, device, classic=True, name=name, keep=keep)
 
 
 def ipc_handle(a: object) -> tuple[bytes, int]:
-    """The 64-byte `cudaIpcMemHandle_t` of an array from `empty_ipc`, and the offset of its first element.
+    """Return the 64-byte `cudaIpcMemHandle_t` of an array, and the offset of its first element.
 
-    The handle holds nothing: keep a view until whoever opened it has closed it.
+    The handle does not keep the memory alive, so keep a view until whoever opened it has closed it.
+
+    Args:
+        a: An array from `empty_ipc`, or a view of one.
+
+    Raises:
+        ValueError: It is no shared GPU array.
+        CudaError: It was not made by `empty_ipc`.
+
+    Example:
+        >>> handle, offset = sa.cuda.ipc_handle(sa.cuda.empty_ipc(4, "f4")[1:])  # needs a GPU
+        >>> len(handle), offset
+        (64, 4)
     """
-    place = _places.locate(_moving.array_from(a, "a"))
-    if place is None or place.memory.gpu is None:
+    place = _places.locate(_adapters.array_of(a, "a"))
+    if place is None or place.memory.backing.device is None:
         raise ValueError("only a shared GPU array has a handle; make one with `cuda.empty_ipc`")
-    if place.memory.gpu.classic_handle is None:
+    if (handle := getattr(place.memory.backing, "classic_handle", None)) is None:
         raise _CudaError("this array is shared by descriptor and has no classic handle; make it with `cuda.empty_ipc`")
-    return place.memory.gpu.classic_handle, place.offset
+    return handle, place.offset

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from shmarray._client import connection
-from shmarray._client import store as stores
+from shmarray._client import connection, store as stores
 from shmarray._store import protocol
 from tests import support
 

@@ -15,8 +15,7 @@ import psutil
 import pytest
 
 import shmarray as sa
-from shmarray._client import connection
-from shmarray._client import store as stores
+from shmarray._client import connection, exchange, store as stores
 from shmarray._store import launch, protocol
 
 MIB = 1 << 20
@@ -82,7 +81,7 @@ def kill_daemon():
 
 
 def stop_daemon(store=None):
-    with contextlib.suppress(connection.NoDaemon):
+    with contextlib.suppress(exchange.NoDaemon):
         connection.ask(store or stores.current(), protocol.Stop(), start=False)
 
 

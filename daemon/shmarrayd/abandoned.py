@@ -10,7 +10,7 @@ from shmarray._errors import Error
 from shmarray._store import posix, settings
 from shmarrayd import catalog
 from shmarrayd.claim import Claim, claim_existing
-from shmarrayd.lapses import TICKET_GRACE, Lapses
+from shmarrayd.expiry import TICKET_GRACE, HoldExpiry
 from shmarrayd.locks import Locks
 from shmarrayd.loop import Loop
 from shmarrayd.pool import Pool
@@ -52,7 +52,7 @@ def _tidy(loop: Loop, path: str, orphaned_at: dict[str, float]) -> None:
 def _sweep(loop: Loop, claim: Claim, orphaned_at: dict[str, float]) -> float:
     segments = Segments(claim.directory, Pool(loop, claim.directory))
     before = segments.nbytes
-    due = Lapses(segments, claim.lock.fileno(), orphaned_at).review().due
+    due = HoldExpiry(segments, claim.lock.fileno(), orphaned_at).review().due
     pending = list(segments.sizes)
     while pending:
         judgement = segments.judge(pending.pop())

@@ -1,4 +1,4 @@
-"""Whether there is room for a new segment, and where: in the pool, in /dev/shm, or in the vault."""
+"""Whether there is room for a new segment, and where: in the pool, in /dev/shm, or in a memfd."""
 
 import functools
 import heapq
@@ -20,12 +20,12 @@ _WORTH_WAITING_FOR = 32 << 20
 
 
 class Allocator:
-    def __init__(self, segments: Segments, pool: Pool, reaper: Reaper, vault_has_room: Callable[[], bool]) -> None:
+    def __init__(self, segments: Segments, pool: Pool, reaper: Reaper, can_overflow: Callable[[], bool]) -> None:
         self._segments = segments
         self._pool = pool
         self._reaper = reaper
-        self._vault_has_room = vault_has_room
-        self._in_memory = limits.is_tmpfs(segments.directory.fd)
+        self._can_overflow = can_overflow
+        self._in_memory = limits.is_tmpfs(segments.directory.short_path("."))
         self._fixed = settings.fixed_capacity()
         self._measure()
 
@@ -92,12 +92,12 @@ class Allocator:
             if self._fits(request.size, freed=self._pool.nbytes_in_directory):
                 self._pool.give_up()
                 return False
-        if not self._vault_has_room():
+        if not self._can_overflow():
             self.make_room()
-        if not self._vault_has_room():
+        if not self._can_overflow():
             raise StoreFullError(
                 f"{self._segments.directory.path!r} has no room, and the daemon has no descriptor left for more "
-                f"than its {len(self._segments.vault)} overflow arrays. Enlarge /dev/shm, raise `ulimit -Hn`, "
+                f"than its {len(self._segments.memfds)} overflow arrays. Enlarge /dev/shm, raise `ulimit -Hn`, "
                 "or share many arrays as one object"
             )
         return True

@@ -3,8 +3,7 @@
 import os
 
 from shmarray._errors import DaemonError
-from shmarray._os import locks
-from shmarray._os.files import File
+from shmarray._os import File, locks
 from shmarray._store.directory import DAEMON_LOCK, FOLDERS, LOG, SOCKET, Directory
 
 

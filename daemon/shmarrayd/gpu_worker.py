@@ -7,7 +7,7 @@ import os
 import socket
 
 from shmarray._errors import CudaError
-from shmarray._os import cuda_driver
+from shmarray._gpu import driver
 from shmarray._store import protocol, sizes
 
 
@@ -24,7 +24,7 @@ def main() -> None:
                 if isinstance(request, protocol.Allocate):
                     reply, fds = _allocate(request, classic)
                 else:
-                    cuda_driver.free_classic(*classic.pop(request.id))
+                    driver.free_classic(*classic.pop(request.id))
             except CudaError as error:
                 reply = protocol.failure_of(error)
             socket.send_fds(channel, [protocol.encode(reply)], fds)
@@ -37,13 +37,13 @@ def main() -> None:
 
 def _allocate(request: protocol.Allocate, classic: dict[str, tuple[int, int]]) -> tuple[protocol.Held, list[int]]:
     try:
-        if request.uuid not in cuda_driver.uuids():
+        if request.uuid not in driver.uuids():
             raise CudaError("the daemon cannot see that GPU; run `shmarray daemon stop` to have this process start one")
-        device = cuda_driver.uuids().index(request.uuid)
-        if not request.classic and cuda_driver.supports_descriptors(device):
-            fd, size = cuda_driver.export_descriptor(device, request.size)
+        device = driver.uuids().index(request.uuid)
+        if not request.classic and driver.supports_descriptors(device):
+            fd, size = driver.export_descriptor(device, request.size)
             return protocol.Held(request.id, device_size=size), [fd]
-        address, handle, size = cuda_driver.export_classic(device, request.size)
+        address, handle, size = driver.export_classic(device, request.size)
     except CudaError as error:
         raise CudaError(f"cannot allocate {sizes.show(request.size)} on {request.uuid}: {error}") from None
     classic[request.id] = device, address

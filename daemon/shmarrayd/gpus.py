@@ -1,6 +1,6 @@
 """GPU memory: having workers allocate it, and keeping it for as long as its segment lives.
 
-Such a segment is in the vault. It has the trailer and the holders' locks, and a hole in place of its data.
+Such a segment is in a memfd. It has the trailer and the holders' locks, and a hole in place of its data.
 """
 
 import collections
@@ -14,8 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shmarray._errors import CudaError
-from shmarray._os import sockets
-from shmarray._os.files import File
+from shmarray._os import File, sockets
 from shmarray._store import protocol
 from shmarrayd.loop import Loop
 

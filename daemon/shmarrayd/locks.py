@@ -9,8 +9,7 @@ import os
 import time
 
 from shmarray._errors import StoreFullError
-from shmarray._os import locks
-from shmarray._os.files import File
+from shmarray._os import File, locks
 from shmarray._store import names
 from shmarray._store.directory import LOCKS, Directory
 from shmarrayd.loop import Loop

@@ -11,7 +11,7 @@ import signal
 import sys
 
 from shmarray._errors import Error
-from shmarray._os.files import File
+from shmarray._os import File
 from shmarray._store import settings
 from shmarray._store.directory import LOG
 from shmarrayd import abandoned

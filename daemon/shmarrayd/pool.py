@@ -55,7 +55,7 @@ class Pool:
         return sum(spare.memory is not None for spare in self._spares) + len(self._freeing)
 
     def retire(self, segment: str, file: Open, committed: int, overflow: bool, cgroup: str | None) -> None:
-        """Take a condemned segment out of segments/, and take over `file`, the daemon's locked one."""
+        """Take a dead segment out of segments/, and take over `file`, the daemon's locked one."""
         if 0 < committed < SMALLEST:
             self._directory.remove(f"segments/{segment}")
             file.close()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from shmarray._os import procfs
 from shmarray._store.refcount import Verdict
-from shmarrayd.lapses import Lapses
+from shmarrayd.expiry import HoldExpiry
 from shmarrayd.loop import Loop
 from shmarrayd.segments import Segments
 from shmarrayd.watcher import SECOND_LOOKS
@@ -21,11 +21,11 @@ _MOST_PIDFDS = 8
 
 
 class Reaper:
-    def __init__(self, loop: Loop, segments: Segments, lapses: Lapses, catch_up: Callable[[], bool]) -> None:
+    def __init__(self, loop: Loop, segments: Segments, expiry: HoldExpiry, catch_up: Callable[[], bool]) -> None:
         self.catch_up = catch_up
         self._loop = loop
         self._segments = segments
-        self._lapses = lapses
+        self._expiry = expiry
         self._doubtful: set[str] = set()
         self._pidfds: list[int] = []
 
@@ -78,8 +78,8 @@ class Reaper:
         while self._pidfds:
             self._loop.remove_reader(self._pidfds[-1])
             os.close(self._pidfds.pop())
-        released, guardians, due = self._lapses.review()
-        for pid in guardians:
+        released, senders, due = self._expiry.review()
+        for pid in senders:
             pidfd = procfs.open_pidfd(pid) if len(self._pidfds) < _MOST_PIDFDS else None
             if pidfd is None:
                 due = min(due, time.monotonic() + _NO_PIDFD_POLL)

@@ -7,14 +7,14 @@ import os
 import resource
 
 from shmarray._errors import DaemonError, NotFoundError
-from shmarray._os.files import File
+from shmarray._os import File
 from shmarray._store import protocol, refcount
 from shmarray._store.directory import LOCKS, SEGMENTS
-from shmarrayd import catalog, locks, vault
+from shmarrayd import catalog, locks, overflow_memory
 from shmarrayd.allocator import Allocator
 from shmarrayd.claim import Claim
+from shmarrayd.expiry import HoldExpiry
 from shmarrayd.gpus import Gpus
-from shmarrayd.lapses import Lapses
 from shmarrayd.loop import Loop
 from shmarrayd.pool import Pool
 from shmarrayd.reaper import Reaper
@@ -42,7 +42,7 @@ class Registry:
         self._pool = Pool(loop, claim.directory)
         self._gpus = Gpus(loop, answered=self._waiters.wake, lost=self._unname)
         self._segments = Segments(claim.directory, self._pool, self._gpus.release)
-        self._reaper = Reaper(loop, self._segments, Lapses(self._segments, claim.lock.fileno(), {}), self._catch_up)
+        self._reaper = Reaper(loop, self._segments, HoldExpiry(self._segments, claim.lock.fileno(), {}), self._catch_up)
         self._catalog = catalog.Catalog(self._segments, self._reaper)
         self._locks = locks.Locks(loop, claim.directory, self._waiters)
         self._watcher = Watcher(
@@ -59,7 +59,7 @@ class Registry:
         self._locks.sweep()
         catalog.drop_dangling(self._segments)
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
-        self._allocator = Allocator(self._segments, self._pool, self._reaper, self._vault_has_room)
+        self._allocator = Allocator(self._segments, self._pool, self._reaper, self._can_overflow)
         self._server = Server(
             loop, claim.directory, self._waiters, self._serve, self._most_clients, self._watcher.catch_up
         )
@@ -81,7 +81,7 @@ class Registry:
         log.info("leaving: %s", self._leaving)
         if self._claim.is_intact():
             self._allocator.make_room()
-            vault.forget(self._claim.directory)
+            overflow_memory.forget(self._claim.directory)
             self._claim.clear_away()
 
     def leave(self, reason: str) -> None:
@@ -104,9 +104,9 @@ class Registry:
         self._locks.sweep()
 
     def _most_clients(self) -> int:
-        return self._descriptors - len(self._segments.vault) - self._pool.descriptors - self._gpus.descriptors
+        return self._descriptors - len(self._segments.memfds) - self._pool.descriptors - self._gpus.descriptors
 
-    def _vault_has_room(self) -> bool:
+    def _can_overflow(self) -> bool:
         return self._most_clients() > len(self._waiters) + _FEWEST_CLIENTS
 
     def _catch_up(self) -> bool:
@@ -171,8 +171,8 @@ class Registry:
         if request.name is not None:
             self._catalog.require_free(request.name)
         segment, file, warm = self._allocator.allocate(request)
-        if segment in self._segments.vault:
-            self._watcher.watch_file(vault.path_of(file), functools.partial(self._reaper.closed, segment))
+        if segment in self._segments.memfds:
+            self._watcher.watch_file(overflow_memory.path_of(file), functools.partial(self._reaper.closed, segment))
         return Answer(protocol.Held(segment, warm), (file,))
 
     def _find(self, request: protocol.Find) -> Answer | Wait:
@@ -198,7 +198,7 @@ class Registry:
                 "GPU arrays behind classic handles are in use, and their memory would go with the daemon. "
                 f"Drop them first, or to lose them: kill {os.getpid()}"
             )
-        for segment in self._segments.vault:
+        for segment in self._segments.memfds:
             footer = self._segments.footer(segment)
             if refcount.survey(self._claim.directory, segment, footer) is not refcount.Verdict.DEAD:
                 what = repr(footer.name) if footer and footer.name else "part of a value, or a reference's array,"

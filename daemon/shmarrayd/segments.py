@@ -11,7 +11,7 @@ from shmarray._os.files import Open
 from shmarray._store import holds, posix, refcount, trailer
 from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
 from shmarray._store.refcount import Verdict
-from shmarrayd import vault
+from shmarrayd import overflow_memory
 from shmarrayd.pool import Pool, Spare
 
 _FLAGS = {"r": os.O_RDONLY, "r+": os.O_RDWR, "x+": os.O_RDWR | os.O_CREAT | os.O_EXCL}
@@ -40,13 +40,13 @@ class Segments:
         # The memory that each counts for, and their sum.
         self.charges: dict[str, int] = {}
         self.nbytes = 0
-        self.vault: dict[str, Open] = {}
+        self.memfds: dict[str, Open] = {}
         # Of those that this daemon made. The others' pages are not reused, since nobody knows who pays for them.
         self.cgroups: dict[str, str | None] = {}
         self._never_closed: set[str] = set()
         self._pool = pool
         self._removed = removed
-        if lost := vault.forget(directory):
+        if lost := overflow_memory.forget(directory):
             log.warning("%d overflow segments in %r went with the last daemon", lost, directory.path)
         for segment in directory.entries(SEGMENTS):
             with self.open(segment) as file:
@@ -61,7 +61,7 @@ class Segments:
             if overflow:
                 # Not by opening it: the close would be an event.
                 os.mknod(entry, 0o600, dir_fd=self.directory.fd)
-                self.vault[segment] = spare.memory if spare and spare.memory else vault.new_memory()
+                self.memfds[segment] = spare.memory if spare and spare.memory else overflow_memory.new_memory()
             elif spare is not None:
                 self.directory.move(spare.entry, entry)
             file = self.open(segment, "r+" if overflow or spare else "x+")
@@ -72,7 +72,7 @@ class Segments:
             os.ftruncate(file.fileno(), size)
         except (OSError, OverflowError):
             self.directory.remove(entry)
-            self.vault.pop(segment, None)
+            self.memfds.pop(segment, None)
             raise
         self.sizes[segment] = size
         self._never_closed.add(segment)
@@ -86,8 +86,8 @@ class Segments:
 
     def open(self, segment: str, mode: str = "r") -> Open:
         """The file that has the segment's data, trailer and locks."""
-        if segment in self.vault:
-            return vault.reopen(self.vault[segment], mode)
+        if segment in self.memfds:
+            return overflow_memory.reopen(self.memfds[segment], mode)
         return self.directory.open_segment(segment, _FLAGS[mode])
 
     def footer(self, segment: str) -> trailer.Footer | None:
@@ -144,7 +144,7 @@ class Segments:
         return Judgement(verdict, refcount.expiry(footer, keep), footer.idle_since), clock_due
 
     def _remove(self, segment: str, file: Open, footer: trailer.Footer | None) -> Judgement:
-        size, overflow = self.sizes[segment], segment in self.vault
+        size, overflow = self.sizes[segment], segment in self.memfds
         parts = trailer.read_refers(file.fileno(), size, footer) if footer and footer.refers_to_others else ()
         if footer and footer.name and self.directory.resolve(footer.name) == segment:
             self.directory.remove(name_path(footer.name))
@@ -177,4 +177,4 @@ class Segments:
         self._never_closed.discard(segment)
         self.cgroups.pop(segment, None)
         self._removed(segment)
-        self.vault.pop(segment, None)
+        self.memfds.pop(segment, None)

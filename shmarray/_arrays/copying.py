@@ -2,17 +2,12 @@
 
 import numpy as np
 
-from shmarray._arrays import transfers
-from shmarray._arrays.layout import Array
-from shmarray._arrays.memories import OnGpu
+from shmarray._arrays import Array
 from shmarray._client import parallel
 
 
 def copy(dst: Array, src: Array) -> None:
-    """Copy between arrays of one shape that do not overlap on the host."""
-    if type(dst) is OnGpu or type(src) is OnGpu:
-        transfers.copy(dst, src)
-        return
+    """Copy between host arrays of one shape that do not overlap."""
     threads = parallel.thread_count(dst.nbytes)
     if threads == 1 or dst.dtype.hasobject:
         np.copyto(dst, src)

@@ -5,11 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmarray._arrays import dtypes, layout, memories
-from shmarray._arrays.layout import Array
-from shmarray._client import attachment
-from shmarray._client import mapping as mappings
-from shmarray._client.mapping import Mapping
+from shmarray._arrays import Array, dtypes, layout, memories
+from shmarray._client import Mapping, attachment, mapping as mappings
 from shmarray._errors import FormatError
 from shmarray._store.descriptor import ArrayEntry
 
@@ -52,10 +49,10 @@ def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
         if value is not memory:
             owner = _Borrowed(len(memory), np.uint8, memory)
             owner.value = value
-        if memory.gpu is None:
+        if (device := memory.backing.device) is None:
             array: Array = np.ndarray(entry.shape, dtype, owner, memory.start + entry.offset, entry.strides)
         else:
-            span = memories.bytes_at(memory.address, memory.descriptor.size, owner, memory.gpu.device)
+            span = memories.bytes_at(memory.address, memory.descriptor.size, owner, device)
             array = memories.array_over(span, entry.shape, dtype, entry.offset, entry.strides)
     except FormatError:
         raise

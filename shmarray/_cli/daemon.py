@@ -18,13 +18,13 @@ def daemon() -> None:
 
 
 def _report(*, start: bool) -> None:
-    from shmarray._client import connection, store
+    from shmarray._client import connection, exchange, store
     from shmarray._store import protocol
 
     current = store.current()
     try:
         report = connection.ask(current, protocol.Status(), start=start)[0]
-    except connection.NoDaemon:
+    except exchange.NoDaemon:
         click.echo("not running")
         sys.exit(_NOT_RUNNING)
     assert isinstance(report, protocol.Report)
@@ -59,12 +59,12 @@ def run() -> None:
 @daemon.command()
 def stop() -> None:
     """Stop it. Views stay valid; overflow and GPU arrays lose their names."""
-    from shmarray._client import connection, store
+    from shmarray._client import connection, exchange, store
     from shmarray._store import protocol
 
     try:
         connection.ask(store.current(), protocol.Stop(), start=False)
-    except connection.NoDaemon:
+    except exchange.NoDaemon:
         click.echo("not running")
     else:
         click.echo("stopped")

@@ -37,9 +37,9 @@ def get(name: str, file: str) -> None:
 
     The extension chooses the format: .npy, .npz, .safetensors, .dgl, .arrow, or .pb for GraphLearn.
     """
+    from shmarray._api.finding import attach
+    from shmarray._api.inspection import info
     from shmarray._formats.saving import save_as
-    from shmarray._objects.finding import attach
-    from shmarray._objects.inspection import info
 
     total = info(name).nbytes
     # So that the draft is removed.

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from shmarray._client import connection, store
+from shmarray._client.exchange import NoDaemon
 from shmarray._errors import CudaError, Error
-from shmarray._os import cuda_driver, inotify, limits, memory, procfs
-from shmarray._os.files import O_PATH, new_memfd
+from shmarray._gpu import driver
+from shmarray._os import inotify, limits, memory, procfs
+from shmarray._os.files import new_memfd
 from shmarray._store import protocol, settings, sizes
 from shmarray._store.directory import SEGMENTS
 
@@ -49,11 +51,7 @@ def _space() -> Finding:
         base = os.path.dirname(base)
     if not os.access(base, os.W_OK):
         return Finding("fail", f"{base} is not writable", "set SHMARRAY_DIR to a directory that is")
-    fd = os.open(base, O_PATH)
-    try:
-        in_memory, space = limits.is_tmpfs(fd), os.fstatvfs(fd)
-    finally:
-        os.close(fd)
+    in_memory, space = limits.is_tmpfs(base), os.statvfs(base)
     consequence = "overflow to memfd, at full speed, but lose their names if the daemon dies"
     if not in_memory:
         return Finding("warn", f"{base} is no tmpfs: all arrays {consequence}", "set SHMARRAY_DIR to a tmpfs")
@@ -156,7 +154,7 @@ def _daemon() -> Finding:
     current = store.current()
     try:
         report = connection.ask(current, protocol.Status(), start=False)[0]
-    except connection.NoDaemon:
+    except NoDaemon:
         if current.directory is not None and (left := len(current.directory.entries(SEGMENTS))):
             return Finding("warn", f"none runs to look after {left} segments", "shmarray daemon start")
         return Finding("ok", "none runs; the first call will start one")
@@ -172,11 +170,11 @@ def _cuda() -> Finding:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return Finding("note", "no NVIDIA driver; host arrays need none")
-    from shmarray._arrays.cupy_arrays import require_cupy
+    from shmarray._pickling import adapters
 
     try:
-        kinds = list(map(cuda_driver.supports_descriptors, range(len(cuda_driver.uuids()))))
-        text = f"{len(kinds)} GPUs, CuPy {require_cupy().__version__}"
+        kinds = list(map(driver.supports_descriptors, range(len(driver.uuids()))))
+        text = f"{len(kinds)} GPUs, CuPy {adapters.library('cupy').VERSION}"
     except CudaError as error:
         return Finding("note", str(error))
     if not all(kinds):

@@ -14,7 +14,7 @@ from shmarray._cli.completion import stored_names
 from shmarray._store import sizes
 
 if TYPE_CHECKING:
-    from shmarray._objects.inspection import Info
+    from shmarray._api.inspection import Info
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -87,7 +87,7 @@ def ls(pattern: str, as_json: bool, watch: bool) -> None:
 
     Beneath them is the memory that has no name.
     """
-    from shmarray._objects.inspection import infos
+    from shmarray._api.inspection import infos
 
     def render() -> object:
         values = infos(pattern, text.complain)
@@ -104,7 +104,7 @@ def ls(pattern: str, as_json: bool, watch: bool) -> None:
 @_json_option
 def info(name: str, as_json: bool) -> None:
     """Describe the value under NAME, and who holds it."""
-    from shmarray._objects import inspection
+    from shmarray._api import inspection
 
     value = inspection.info(name)
     if as_json:

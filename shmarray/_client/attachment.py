@@ -2,18 +2,17 @@
 
 import os
 
+from shmarray._client import Store, backings
 from shmarray._client.connection import Answer, ask, ensure_daemon
-from shmarray._client.mapping import Mapping, Mode, find, map_gpu_segment, map_segment
-from shmarray._client.store import Store
+from shmarray._client.mapping import Mapping, Mode, find
 from shmarray._errors import DaemonError, NotFoundError
-from shmarray._os import fork
-from shmarray._os.files import File
-from shmarray._store import protocol, refcount
+from shmarray._os import File, fork
+from shmarray._store import names, protocol, refcount
 from shmarray._store.directory import POOL, SEGMENTS, Directory
 
 
 def supervised(store: Store) -> Directory | None:
-    """The store's directory, with a daemon if one can be had: somebody must free what we drop."""
+    """The store's directory, after starting a daemon if none runs, because only a daemon frees what we drop."""
     if not store.daemon_runs() and store.directory is not None and any(map(store.directory.entries, (SEGMENTS, POOL))):
         try:
             ensure_daemon(store)
@@ -24,6 +23,8 @@ def supervised(store: Store) -> Directory | None:
 
 def resolve(store: Store, directory: Directory | None, name: str) -> str | None:
     """The id under `name`, live or not."""
+    if directory is None:
+        names.encode(name)
     segment = None if directory is None else directory.resolve(name)
     if segment is None and store.was_deleted():
         store.reopen()
@@ -38,27 +39,26 @@ def not_found(store: Store, name: str) -> NotFoundError:
     )
 
 
-def if_plainly_live(store: Store, name: str, mode: Mode) -> Mapping | None:
-    """The usual case of `by_name`, in the fewest steps."""
-    if store.daemon_runs() and (directory := store.directory) and (segment := directory.resolve(name)):
-        return _without_daemon(store, segment, mode, False, name)
-    return None
-
-
 def by_name(
-    store: Store, request: protocol.Find, mode: Mode, until: float, files: list[File] | None = None
-) -> Mapping | File | None:
-    """The value that `request` asks for; or the lock that entitles the caller to build it; or, at `until`, None."""
-    segment = resolve(store, supervised(store), request.name)
-    if segment is not None and segment != request.other_than:
-        if (mapping := _without_daemon(store, segment, mode)) is not None:
+    store: Store,
+    name: str,
+    mode: Mode,
+    until: float = 0.0,
+    other_than: str | None = None,
+    build: list[File] | None = None,
+) -> Mapping | None:
+    """The value under `name`, unless its id is `other_than`. None if there is none by the monotonic time `until`.
+
+    With `build`, the wait also ends when the caller gets the lock to build the value, which is added to that list.
+    """
+    segment = resolve(store, supervised(store), name)
+    if segment is not None and segment != other_than:
+        if (mapping := _without_daemon(store, segment, mode, False, name)) is not None:
             return mapping
-    elif not (request.wait or request.build):
+    elif not until and build is None:
         return None
-    answer = ask(store, request, until=until, files=files)
-    if isinstance(answer[0], protocol.Held):
-        return _adopt(store, answer, mode)
-    return answer[1][0] if isinstance(answer[0], protocol.Granted) else None
+    answer = ask(store, protocol.Find(name, until > 0, other_than, build is not None), until=until, files=build)
+    return _adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
 
 
 def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapping:
@@ -76,14 +76,15 @@ def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
     reply, files = answer
     assert isinstance(reply, protocol.Held)
     # Closed even on an error, whose traceback would otherwise hold the memory.
-    with fork.guard, files[0] as file, files[-1]:
-        mapping = find(reply.id, mode)
-        if mapping is not None:
-            return mapping
-        descriptor = refcount.read_as_holder(file.fileno(), os.fstat(file.fileno()).st_size)
-        if descriptor.gpu is not None:
-            return map_gpu_segment(store, reply, descriptor, mode, files)
-        return map_segment(store, reply.id, descriptor, mode, file.fileno())
+    try:
+        with fork.guard:
+            if (mapping := find(reply.id, mode)) is not None:
+                return mapping
+            descriptor = refcount.read_as_holder(fd := files[0].fileno(), os.fstat(fd).st_size)
+            return backings.of(descriptor).attach(store, reply.id, descriptor, mode, fd, answer)
+    finally:
+        while files:
+            files.pop().close()
 
 
 def _without_daemon(
@@ -103,5 +104,6 @@ def _without_daemon(
                 return None
             # An empty file stands for memory that the daemon has.
             if refcount.become_holder(directory, segment, fd) and (size := os.lseek(fd, 0, os.SEEK_END)):
-                return map_segment(store, segment, refcount.read_as_holder(fd, size), mode, fd)
+                descriptor = refcount.read_as_holder(fd, size)
+                return backings.of(descriptor).attach(store, segment, descriptor, mode, fd, None)
             return None

@@ -4,14 +4,12 @@ import math
 import os
 from typing import NamedTuple
 
-from shmarray._client import anchors
+from shmarray._client import Mapping, Store, aliases
 from shmarray._client.attachment import not_found, resolve, supervised
-from shmarray._client.connection import NoDaemon, ask, ensure_daemon
-from shmarray._client.mapping import Mapping
-from shmarray._client.store import Store
+from shmarray._client.connection import ask, ensure_daemon
+from shmarray._client.exchange import NoDaemon
 from shmarray._errors import ExistsError, FormatError, NotFoundError
-from shmarray._os import fork, procfs, tracking
-from shmarray._os.files import File
+from shmarray._os import File, fork, procfs, tracking
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import POOL, SEGMENTS, Directory
@@ -55,7 +53,7 @@ def _open(directory: Directory, segment: str) -> File | None:
         except FileNotFoundError:
             return None
         tracking.track(file)
-    # Had it been condemned during the open, the pool might have given the file to another value.
+    # If the segment died during the open, the warm pool may have given the file to another value.
     return file if directory.has(f"segments/{segment}") else None
 
 
@@ -170,7 +168,7 @@ def unlink(store: Store, name: str) -> None:
     if segment is None:
         raise NotFoundError(f"nothing is named {name!r} in the store {store.label}")
     ask(store, protocol.Unlink(name, segment))
-    anchors.release(store, name)
+    aliases.release(store, name)
 
 
 def set_keep(store: Store, name: str, keep: float) -> None:

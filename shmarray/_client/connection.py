@@ -1,27 +1,18 @@
-"""Asking the daemon, and starting one when none answers."""
+"""Asking the daemon and blocking until it answers: the I/O for an `Exchange`."""
 
 import math
-import os
 import socket
 import time
 
-from shmarray._client.store import Store
-from shmarray._errors import DaemonError
-from shmarray._os import fork, native, sockets, tracking
-from shmarray._os.files import File
+from shmarray._client import Store
+from shmarray._client.exchange import CONNECT, DONE, LAUNCH, PAUSE, SEND, Exchange
+from shmarray._os import File, fork, native, sockets, tracking
 from shmarray._store import protocol
-from shmarray._store.directory import LOG, SOCKET
-
-# For an answer, or for word that the request is queued.
-DEADLINE_SECONDS = 10.0
+from shmarray._store.directory import SOCKET
 
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 Answer = tuple[protocol.Reply, list[File]]
-
-
-class NoDaemon(Exception):
-    """None runs, and the caller did not want one started."""
 
 
 def ask(
@@ -37,40 +28,28 @@ def ask(
     Each call has a connection to itself, so threads and signal handlers need no lock. A caller that must close
     the answer's descriptors even after a Ctrl-C passes the list that is to receive them as `files`.
     """
-    packet = protocol.encode(request)
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    files = [] if files is None else files
-    while True:
-        connection = _idle_connection(store) or _connect(store, deadline, start)
-        queued = reusable = False
-        try:
-            connection.send(packet, _NO_SIGNAL)
-            answer = _receive(connection, deadline, files)
-            if answer is None:
-                raise _no_answer(store)
-            if isinstance(answer[0], protocol.Queued):
-                queued = True
-                if (final := _receive(connection, until, files)) is None:
-                    return answer
-                answer = final
-            if isinstance(request, protocol.Stop) and isinstance(answer[0], protocol.Done):
-                _wait_readable(connection, deadline)
-            else:
-                reusable = True
-        except (BrokenPipeError, ConnectionResetError):
-            if queued:
-                deadline = time.monotonic() + DEADLINE_SECONDS
-            elif time.monotonic() > deadline:
-                raise _no_answer(store) from None
-            continue
-        finally:
-            if reusable and not store.idle_connections:
+    exchange = Exchange(store.path, request, time.monotonic(), until, start=start)
+    files, connection = [] if files is None else files, None
+    try:
+        while (step := exchange.step) != DONE:
+            if step == CONNECT:
+                if connection is not None:
+                    tracking.close(connection)
+                connection = _connect(store, exchange)
+            elif step == LAUNCH:
+                _launch(store, exchange)
+            elif step == PAUSE:
+                native.sleep(exchange.pause)
+                exchange.paused()
+            elif connection is not None:
+                _talk(connection, exchange, files)
+    finally:
+        if connection is not None:
+            if exchange.is_reusable and not store.idle_connections:
                 store.idle_connections.append(connection)
             else:
                 tracking.close(connection)
-        if isinstance(answer[0], protocol.Failure):
-            raise protocol.error_of(answer[0])
-        return answer
+    return exchange.result(), files
 
 
 def ensure_daemon(store: Store) -> None:
@@ -78,60 +57,37 @@ def ensure_daemon(store: Store) -> None:
     ask(store, protocol.Status())
 
 
-def _idle_connection(store: Store) -> sockets.Socket | None:
-    store.check_descriptors()
+def _talk(connection: sockets.Socket, exchange: Exchange, files: list[File]) -> None:
     try:
-        connection = store.idle_connections.pop()
-    except IndexError:
-        return None
-    if tracking.is_ours(connection):
-        return connection
-    tracking.abandon_lost()
-    return None
+        if exchange.step == SEND:
+            connection.send(exchange.packet, _NO_SIGNAL)
+            exchange.sent()
+        if not native.poll({connection.fileno(): native.select.POLLIN}, exchange.deadline):
+            return exchange.timed_out()
+        # A green thread that was waiting here at a fork goes on in the child, where the connection is closed.
+        packet = b"" if connection.closed else sockets.receive(connection, protocol.MAX_MESSAGE, files)
+    except (BrokenPipeError, ConnectionResetError):
+        packet = b""
+    return exchange.received(packet) if packet else exchange.disconnected(time.monotonic())
 
 
-def _wait_readable(connection: sockets.Socket, until: float) -> bool:
-    return bool(native.poll({connection.fileno(): native.select.POLLIN}, until))
+def _connect(store: Store, exchange: Exchange) -> sockets.Socket | None:
+    if (connection := store.take_idle_connection()) is None:
+        runs, directory = store.reopen(), store.directory
+        try:
+            if not runs or directory is None:
+                raise FileNotFoundError
+            (connection := sockets.new_socket()).connect(directory.short_path(SOCKET))
+        except (FileNotFoundError, ConnectionError, BlockingIOError):
+            # If it runs, it is starting, leaving or has too many clients.
+            exchange.not_connected(time.monotonic(), daemon_runs=runs)
+            return None
+    exchange.connected()
+    return connection
 
 
-def _receive(connection: sockets.Socket, until: float, files: list[File]) -> Answer | None:
-    if not _wait_readable(connection, until):
-        return None
-    packet = sockets.receive(connection, protocol.MAX_MESSAGE, files)
-    if not packet:
-        raise ConnectionResetError
-    return protocol.decode_reply(packet), files
-
-
-def _connect(store: Store, deadline: float, start: bool) -> sockets.Socket:
-    pause, complaint = 0.001, ""
-    while True:
-        runs = store.reopen()
-        directory = store.directory
-        if runs and directory is not None:
-            connection = sockets.new_socket()
-            try:
-                connection.connect(directory.short_path(SOCKET))
-            except (FileNotFoundError, ConnectionError, BlockingIOError):
-                # It is starting, leaving or swamped.
-                connection.close()
-            else:
-                return connection
-        if not runs and not start:
-            raise NoDaemon
-        if not runs and complaint:
-            raise DaemonError(f"cannot start the daemon of the store {store.label}: {complaint}")
-        if time.monotonic() > deadline:
-            raise _no_answer(store)
-        if runs:
-            native.sleep(pause)
-            pause = min(2 * pause, 0.05)
-        else:
-            complaint = _launch(store, deadline)
-
-
-def _launch(store: Store, deadline: float) -> str:
-    """Start a daemon, wait until it listens or leaves, and return the last line that it printed."""
+def _launch(store: Store, exchange: Exchange) -> None:
+    """Start a daemon, and wait until it listens or leaves."""
     import subprocess
 
     from shmarray._store import launch
@@ -147,19 +103,11 @@ def _launch(store: Store, deadline: float) -> str:
                 env=launch.environment(),
                 start_new_session=True,
             )
-    except OSError as error:
-        return str(error)
-    try:
-        printed = process.communicate(timeout=max(deadline - time.monotonic(), 1.0))[1]
+        printed = process.communicate(timeout=max(exchange.deadline - time.monotonic(), 1.0))[1]
     except subprocess.TimeoutExpired:
-        raise _no_answer(store) from None
+        return exchange.timed_out()
+    except OSError as error:
+        return exchange.launched(str(error))
     last_line = printed.decode(errors="replace").strip().rpartition("\n")[2]
     # A negative status is a signal, and then another try may work.
-    return last_line or (f"it exited with status {process.returncode}" if process.returncode > 0 else "")
-
-
-def _no_answer(store: Store) -> DaemonError:
-    return DaemonError(
-        f"the daemon of the store {store.label} did not answer within {DEADLINE_SECONDS:g} s. If it is stopped, "
-        f"continue or kill it (`pgrep -af shmarrayd`); its log is {os.path.join(store.path, LOG)!r}"
-    )
+    return exchange.launched(last_line or f"it exited with status {process.returncode}" * (process.returncode > 0))

@@ -6,13 +6,11 @@ import time
 import weakref
 from collections.abc import Iterator
 
+from shmarray._client import Mapping, Store
 from shmarray._client.connection import ask
 from shmarray._client.creation import left_the_store
-from shmarray._client.mapping import Mapping
-from shmarray._client.store import Store
 from shmarray._errors import Error
-from shmarray._os import fork, locks, native, tracking
-from shmarray._os.files import File
+from shmarray._os import File, fork, locks, native, tracking
 from shmarray._store import protocol
 
 _LONGEST_PAUSE = 0.02
@@ -37,7 +35,8 @@ class Held:
 
     @property
     def closed(self) -> bool:
-        return self._steps.gi_frame is None  # type: ignore[attr-defined]
+        """Also true if the program has closed the files."""
+        return self._steps.gi_frame is None or any(map(tracking.was_lost, self.files))  # type: ignore[attr-defined]
 
 
 def _release_when_resumed(files: list[File]) -> Iterator[None]:
@@ -64,24 +63,20 @@ _clean_at = 64
 fork.at(fork.Step.FORGET_LOCKS, _claims.clear)
 
 
-def _stands(reference: "weakref.ref[Held | File] | None") -> bool:
+def _is_open(reference: "weakref.ref[Held | File] | None") -> bool:
     return reference is not None and (owner := reference()) is not None and not owner.closed
-
-
-def refuse_if_claimed(lock: tuple[object, ...], complaint: str) -> None:
-    fork.notice()
-    if _stands(_claims.get((threading.current_thread(), lock))):
-        raise DeadlockError(f"{complaint}; waiting for it would never end")
 
 
 def claim(lock: tuple[object, ...], owner: Held | File, complaint: str) -> None:
     """Record that this thread has `lock`, or is about to, until `owner` is closed."""
     global _clean_at
-    refuse_if_claimed(lock, complaint)
+    fork.notice()
+    if _is_open(_claims.get((threading.current_thread(), lock))):
+        raise DeadlockError(f"{complaint}; waiting for it would never end")
     with fork.guard:
         if len(_claims) > _clean_at:
             for key in _claims.copy():
-                if not _stands(_claims.get(key)):
+                if not _is_open(_claims.get(key)):
                     _claims.pop(key, None)
             _clean_at = 2 * len(_claims) + 64
         _claims[threading.current_thread(), lock] = weakref.ref(owner)

@@ -11,47 +11,42 @@ import gc
 import mmap
 import weakref
 from collections.abc import Callable
-from typing import Literal, NoReturn
+from typing import TYPE_CHECKING, Literal, NoReturn
 
-from shmarray._client import gpus, releaser
 from shmarray._client.store import Store
-from shmarray._errors import CudaError, StoreFullError
-from shmarray._os import cuda_driver, fork, memory, procfs
-from shmarray._os.files import File
-from shmarray._store import protocol, sizes
+from shmarray._errors import StoreFullError
+from shmarray._os import fork, memory, procfs
+from shmarray._store import sizes
 from shmarray._store.descriptor import Descriptor
+
+if TYPE_CHECKING:
+    from shmarray._client.backings import Backing
 
 Mode = Literal["r+", "r", "c"]
 
 
 class Mapping(mmap.mmap):
-    """An anonymous reservation, with a segment's data mapped over it from offset `start`."""
+    """A range of addresses that we reserved, with a segment's data mapped over it from offset `start`."""
 
-    __slots__ = ("address", "anchors", "descriptor", "export_flag", "gpu", "id", "mode", "start", "store", "undo")
+    __slots__ = ("address", "aliases", "backing", "descriptor", "export_flag", "id", "mode", "start", "store", "undo")
 
     store: Store
     id: str
     descriptor: Descriptor
+    backing: "Backing"
     mode: Mode
     start: int
+    # Of the data. If the backing is a GPU, it is an address there, and the one page mapped here only keeps the hold.
     address: int
-    # By name, the values that were published over this memory here. They live as long as it does.
-    anchors: "dict[str, Mapping] | None"
-    # For memory that is recycled: the offset of a byte which, once set, means that it must not be.
+    # By name, the values that this process published over this memory. They live as long as it does.
+    aliases: "dict[str, Mapping] | None"
+    # For a slot, whose memory is written again and again: the offset of a byte that is set to forbid that.
     export_flag: int | None
-    # If the data is on a GPU, `address` is there, and the one page that is mapped here only carries the hold.
-    gpu: gpus.Opened | None
+    # What the GPU driver must be told before this is unmapped.
     undo: Callable[[], None]
 
-    def undo_before_unmapping(self, undo: Callable[[], None] | None) -> None:
-        """Have `undo` called after the last drop, once the GPU has done its work. None cancels that."""
-        if undo is not None:
-            releaser.start()
-            self.undo = undo
-        self.__class__ = Mapping if undo is None else _KnownToTheDriver
-
     def note_export(self) -> None:
-        """Call it before a view is made that does not descend from this process's present ones."""
+        """Call it before the memory gets a view that this process's reference counts do not see."""
         if self.export_flag is not None:
             self[self.start + self.export_flag] = 1
 
@@ -61,11 +56,6 @@ class Mapping(mmap.mmap):
     def was_modified(self, address: int, size: int) -> bool:
         """Whether this process sees other bytes there than the store has."""
         return self.mode == "c" and size > 0 and procfs.has_private_pages(address, size)
-
-
-class _KnownToTheDriver(Mapping):
-    __slots__ = ()
-    __del__ = releaser.QUEUE_WHEN_DROPPED
 
 
 _by_id: dict[tuple[str, Mode], weakref.ref[Mapping]] = {}
@@ -83,7 +73,7 @@ def find(segment: str, mode: Mode) -> Mapping | None:
     """The mapping that this process already has. Copy-on-write ones are never handed out twice."""
     reference = _by_id.get((segment, mode))
     mapping = None if reference is None else reference()
-    # One that awaits its release can no longer be saved from it.
+    # A finalized one is waiting for the GPU before it is unmapped, and that cannot be cancelled.
     return None if mapping is None or gc.is_finalized(mapping) else mapping
 
 
@@ -91,7 +81,7 @@ def containing(address: int) -> Mapping | None:
     global _is_busy
     with fork.guard:
         if _is_busy:
-            candidates = _all_references()
+            candidates = all_references()
         else:
             try:
                 _is_busy = True
@@ -107,53 +97,33 @@ def containing(address: int) -> Mapping | None:
     return None
 
 
-def _all_references() -> list[weakref.ref[Mapping]]:
+def all_references() -> list[weakref.ref[Mapping]]:
     return [*_unsorted, *(reference for _, reference in _sorted)]
 
 
-def map_gpu_segment(
-    store: Store, held: protocol.Held, descriptor: Descriptor, mode: Mode, files: list[File]
-) -> Mapping:
-    """As `map_segment`, from the daemon's answer."""
-    assert descriptor.gpu is not None
-    if mode == "c":
-        raise CudaError("a GPU has no copy-on-write; attach with mode 'r', and copy what you mean to change")
-    mapping = map_segment(store, held.id, descriptor, mode, files[0].fileno())
-    mapping.gpu = gpus.open_memory(descriptor.gpu, held, files[1:], writable=mode == "r+")
-    mapping.undo_before_unmapping(mapping.gpu.close)
-    mapping.address = mapping.gpu.address
-    _register(mapping)
-    return mapping
-
-
-def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int) -> Mapping:
-    """Map a held file. The mapping then carries the hold, and the descriptor may be closed."""
-    length = descriptor.size if descriptor.size and descriptor.gpu is None else 1
+def map_file(fd: int, length: int, mode: Mode) -> Mapping:
+    """Map the start of a file. The mapping then keeps the file's lock, and the descriptor may be closed."""
     try:
-        if length < memory.HUGE_PAGE:
-            mapping = Mapping(-1, length, memory.RESERVATION)
-            mapping.start, mapping.address = 0, memory.address_of(mapping)
-        else:
-            # Huge pages are used only where the address is aligned, in every process.
-            mapping = Mapping(-1, length + memory.HUGE_PAGE, memory.RESERVATION)
-            mapping.start = -memory.address_of(mapping) % memory.HUGE_PAGE
-            mapping.address = memory.address_of(mapping) + mapping.start
+        # Huge pages are used only where the address is aligned, in every process.
+        is_large = length >= memory.HUGE_PAGE
+        mapping = Mapping(-1, length + memory.HUGE_PAGE * is_large, memory.RESERVATION)
+        reserved = memory.address_of(mapping)
+        mapping.start = start = -reserved % memory.HUGE_PAGE if is_large else 0
         # "r" is private too, so that a library that ignores the read-only flag harms nobody.
-        memory.map_over(mapping.address, length, fd, memory.SHARED if mode == "r+" else memory.COPY_ON_WRITE)
+        memory.map_over(reserved + start, length, fd, memory.SHARED if mode == "r+" else memory.COPY_ON_WRITE)
     except OSError as error:
         if error.errno == errno.ENOMEM:
             raise _cannot_map(length) from None
         raise
-    mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
-    mapping.mode = mode
-    mapping.anchors = mapping.export_flag = mapping.gpu = None
-    if descriptor.gpu is None:
-        _register(mapping)
+    mapping.address, mapping.mode = reserved + start, mode
     return mapping
 
 
-def _register(mapping: Mapping) -> None:
+def register(mapping: Mapping, store: Store, segment: str, descriptor: Descriptor, backing: "Backing") -> Mapping:
+    """Record which segment a new mapping is, so that `find` and `containing` give it."""
     global _is_busy
+    mapping.store, mapping.id, mapping.descriptor, mapping.backing = store, segment, descriptor, backing
+    mapping.aliases = mapping.export_flag = None
     reference = weakref.ref(mapping)
     with fork.guard:
         if len(_unsorted) > _clean_at and not _is_busy:
@@ -164,7 +134,8 @@ def _register(mapping: Mapping) -> None:
                 _is_busy = False
         _unsorted.append(reference)
         if mapping.mode != "c":
-            _by_id[mapping.id, mapping.mode] = reference
+            _by_id[segment, mapping.mode] = reference
+    return mapping
 
 
 def _sort() -> None:
@@ -189,17 +160,6 @@ def _clean() -> None:
         if reference() is None and _by_id[key] is reference:
             del _by_id[key]
     _clean_at = 2 * (len(_sorted) + len(_unsorted)) + 64
-
-
-def _keep_child_from_driver() -> None:
-    if cuda_driver.was_inherited():
-        for reference in _all_references():
-            if (mapping := reference()) is not None:
-                mapping.undo_before_unmapping(None)
-    releaser.forget()
-
-
-fork.at(fork.Step.FORGET_GPU, _keep_child_from_driver)
 
 
 def _cannot_map(length: int) -> StoreFullError:

@@ -11,10 +11,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shmarray._client import parallel
-from shmarray._client.mapping import Mapping
-from shmarray._os import memory
-from shmarray._os.files import File
+from shmarray._client import Mapping, parallel
+from shmarray._os import File, memory
 
 # Each failure may have cost a compaction, so a machine that has no huge page left is not asked for long.
 _MOST_FAILED_COLLAPSES = 8

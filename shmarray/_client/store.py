@@ -1,10 +1,9 @@
 """Which store a call means, and this process's handles on it."""
 
 import os
+from collections.abc import Callable
 
-from shmarray._client import releaser
-from shmarray._os import fork, locks, procfs, requirements, tracking
-from shmarray._os.files import File
+from shmarray._os import File, fork, locks, procfs, requirements, tracking
 from shmarray._os.sockets import Socket
 from shmarray._store import holds, settings
 from shmarray._store.directory import DAEMON_LOCK, Directory, ForeignStoreError
@@ -55,6 +54,17 @@ class Store:
         ):
             self.close()
 
+    def take_idle_connection(self) -> Socket | None:
+        self.check_descriptors()
+        try:
+            connection = self.idle_connections.pop()
+        except IndexError:
+            return None
+        if tracking.is_ours(connection):
+            return connection
+        tracking.abandon_lost()
+        return None
+
     def reopen(self) -> bool:
         """Open the directory that has the store's path now, and say whether its daemon runs."""
         directory = lock = None
@@ -83,6 +93,8 @@ class Store:
         self.idle_connections.clear()
 
 
+# A backing that frees its memory on another thread adds here what waits for that.
+before_each_call: list[Callable[[], None]] = []
 _by_path: dict[str, Store] = {}
 _by_settings: dict[tuple[str | None, str | None, int], Store] = {}
 
@@ -101,8 +113,8 @@ def at(path: str) -> Store:
 
 def current() -> Store:
     """The store that the environment selects now. Every call begins here."""
-    if releaser.is_in_use:
-        releaser.settle()
+    for action in before_each_call:
+        action()
     # Looked up each time, since a program may replace `os.environ` itself.
     key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
     store = _by_settings.get(key)

@@ -4,17 +4,16 @@ import functools
 import multiprocessing
 import os
 
+from shmarray._client import Mapping, Store
 from shmarray._client.attachment import supervised
 from shmarray._client.creation import add_hold
-from shmarray._client.mapping import Mapping
-from shmarray._client.store import Store
 from shmarray._os import procfs
 from shmarray._store import holds
 
 
 def issue(mapping: Mapping) -> str:
     supervised(mapping.store)
-    return add_hold(mapping.store, mapping.id, holds.Ticket(os.urandom(8).hex(), *_guardians(os.getpid())))
+    return add_hold(mapping.store, mapping.id, holds.Ticket(os.urandom(8).hex(), *_senders(os.getpid())))
 
 
 def redeem(store: Store, ticket: str) -> None:
@@ -24,7 +23,7 @@ def redeem(store: Store, ticket: str) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _guardians(pid: int) -> tuple[int, tuple[tuple[int, int], ...]]:
+def _senders(pid: int) -> tuple[int, tuple[tuple[int, int], ...]]:
     pids, visible = [pid], procfs.shows_own_pids()
     # Under forkserver, this is not the parent that the kernel knows.
     parent = multiprocessing.parent_process()

@@ -3,8 +3,7 @@
 import os
 from typing import NamedTuple
 
-from shmarray._client import catalog
-from shmarray._client.store import Store
+from shmarray._client import Store, catalog
 from shmarray._errors import FormatError
 from shmarray._os import procfs
 from shmarray._store import holds, trailer
@@ -29,7 +28,7 @@ def survey(store: Store) -> list[Share]:
     while more := {part for part, whole in parts if whole in accounted} - accounted:
         accounted |= more
     senders = {
-        segment: hold.guardians[0][0] for segment, hold in links if isinstance(hold, holds.Ticket) and hold.guardians
+        segment: hold.senders[0][0] for segment, hold in links if isinstance(hold, holds.Ticket) and hold.senders
     }
     senders |= {part: senders[whole] for part, whole in parts if whole in senders}
     found = {}

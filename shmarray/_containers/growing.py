@@ -6,14 +6,13 @@ moves nothing, and every view stays valid and shared.
 
 import numpy as np
 
-from shmarray._arrays import layout, places
-from shmarray._arrays.layout import Array
-from shmarray._client import creation, locks
-from shmarray._client.store import Store
+from shmarray._arrays import Array, layout, places
+from shmarray._arrays.table import describe_bytes
+from shmarray._client import Store, creation, locks
+from shmarray._client.backings import shared_memory
 from shmarray._errors import StoreFullError
-from shmarray._objects import packing, values
-from shmarray._os import limits, memory, ordering
-from shmarray._os.files import File
+from shmarray._os import File, limits, memory, ordering
+from shmarray._pickling import packing
 from shmarray._store import sizes
 
 # A header of 8-byte words comes first. Each is written by one store instruction, so it is never torn.
@@ -25,7 +24,7 @@ _LARGEST_STEP = 16 << 20
 
 
 class Growing:
-    """Rebuilt from `header`, the one array that pickles mention."""
+    """It is made from `header`, which is the only array of it that a pickle has."""
 
     def __init__(self, header: Array) -> None:
         place = places.locate(header)
@@ -41,9 +40,9 @@ class Growing:
     def create(cls, store: Store, capacity: int, span: int | None = None) -> "Growing":
         span = span or max(min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN), 2 * capacity)
         entry = layout.packed_entry((_HEADER // 8,), np.dtype(np.uint64), False)
-        descriptor = values.describe(packing.ARRAY, [entry], memory.round_up(span, memory.HUGE_PAGE), _HEADER)
-        descriptor.grows = True
-        value = creation.create_growing(store, descriptor)
+        descriptor = describe_bytes(memory.round_up(span, memory.HUGE_PAGE))
+        descriptor.arrays, descriptor.nbytes, descriptor.grows = [entry], _HEADER, True
+        value = creation.allocate(store, descriptor).mapping
         header = places.array_at(value, value, entry)
         header[_COMMITTED] = memory.PAGE
         growing = cls(header)
@@ -52,7 +51,7 @@ class Growing:
 
     @property
     def used(self) -> int:
-        """A count that belongs to the container. Raising it is what publishes the bytes written before."""
+        """The container's own count. Raising it shows other processes the bytes that were written before."""
         count = self._words[_USED]
         ordering.fence()
         return count
@@ -87,7 +86,7 @@ class Growing:
             )
         ample = min(max(needed, committed + min(committed, _LARGEST_STEP)), _HEADER + self.span)
         try:
-            self._words[_COMMITTED] = creation.grow(self._place.memory, committed, needed if exactly else ample)
+            self._words[_COMMITTED] = shared_memory.grow(self._place.memory, committed, needed if exactly else ample)
         except StoreFullError:
             if exactly:
                 raise

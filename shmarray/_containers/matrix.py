@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import layout, places
-from shmarray._arrays.layout import Array
-from shmarray._client import attachment, creation
-from shmarray._client import store as stores
-from shmarray._client.creation import Naming
+from shmarray import _extras as extras
+from shmarray._api import Keep, arguments
+from shmarray._api.finding import lock
+from shmarray._api.sharing import share
+from shmarray._arrays import Array, layout, places
+from shmarray._arrays.table import Table
+from shmarray._client import attachment, creation, store as stores
 from shmarray._errors import MismatchError, NotFoundError
-from shmarray._objects import arguments, extras, packing, sharing, values
-from shmarray._objects.arguments import Keep
-from shmarray._objects.kinds import KINDS, CanRefer, Kind
-from shmarray._objects.locking import lock
 from shmarray._os import ordering
+from shmarray._pickling import adapters, making, sharing, values
 from shmarray._store import holds
 
 # In DGL's order of preference.
@@ -32,14 +31,30 @@ scipy_sparse: Any = extras.require("scipy.sparse")
 
 
 class Matrix:
-    """One sparse matrix, from SciPy or torch, in any of the formats COO, CSR and CSC."""
+    """One sparse matrix in shared memory, in any of the formats COO, CSR and CSC. `+`, `-` and `*` are elementwise.
+
+    Args:
+        m: A 2-d sparse matrix or array of SciPy or torch.
+        name, keep: As for `share`.
+
+    Raises:
+        ExistsError: The name is in use.
+        StoreFullError: There is no room.
+        MismatchError: The operands of an operator differ in dtype or shape.
+
+    Example:
+        >>> import scipy.sparse
+        >>> m = sa.sparse.Matrix(scipy.sparse.csr_array(np.eye(2)))
+        >>> (m + m).as_format("coo").data.tolist()
+        [2.0, 2.0]
+    """
 
     __module__ = "shmarray.sparse"
 
     def __init__(self, m: Any, *, name: str | None = None, keep: Keep = False) -> None:
         arguments.naming(name, keep)
         self.__setstate__((_to_scipy(m), _new_index()))
-        self.__setstate__(sharing.share(self, name=name, keep=keep)._state)
+        self.__setstate__(share(self, name=name, keep=keep)._state)
 
     def __setstate__(self, state: tuple[Any, Array]) -> None:
         self._first, index = self._state = state
@@ -52,7 +67,7 @@ class Matrix:
         self._slots = values.rebuild(self._index)
         self._attached = {self._first.format: self._first}
 
-    def _reduce_shared(self, can_refer: CanRefer) -> Any:
+    def _reduce_shared(self, can_refer: Callable[[Array], bool]) -> Any:
         first, index = self._state
         return object.__new__, (Matrix,), (first, index if can_refer(index) else _new_index())
 
@@ -61,22 +76,39 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of rows and of columns."""
         shape: tuple[int, int] = self._first.shape
         return shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of the elements."""
         dtype: np.dtype[Any] = self._first.dtype
         return dtype
 
     @property
     def formats(self) -> tuple[str, ...]:
-        """Those that exist now, whichever process built them."""
+        """The formats that exist now, whichever process built them."""
         ready = zip(_FORMATS, self._slots["ready"], strict=True)
         return tuple(format for format, built in ready if built or format == self._first.format)
 
     def as_format(self, f: str) -> Any:
-        """A SciPy sparse array over shared memory. The first caller builds it, and it lasts as long as the matrix."""
+        """Return a SciPy sparse array over shared memory.
+
+        The first process that asks for a format builds it, and it then lasts as long as the matrix.
+
+        Args:
+            f: "coo", "csr" or "csc".
+
+        Raises:
+            StoreFullError: There is no room to build it.
+
+        Example:
+            >>> import scipy.sparse
+            >>> m = sa.sparse.Matrix(scipy.sparse.csr_array(np.eye(2)))
+            >>> m.as_format("csc").format, m.formats
+            ('csc', ('csr', 'csc'))
+        """
         if f not in _FORMATS:
             raise ValueError(f"the format must be 'coo', 'csr' or 'csc', not {f!r}")
         if f not in self._attached:
@@ -100,7 +132,7 @@ class Matrix:
 
     def _build(self, format: str, slot: Any) -> None:
         store = self._index.store
-        value, _ = sharing.put(store, _canonical(self._first.asformat(format, copy=True)), Naming())
+        value, _ = sharing.put(store, _canonical(self._first.asformat(format, copy=True)))
         creation.add_hold(store, value.id, holds.PartOf(self._index.id))
         slot["ready"] = False
         ordering.fence()
@@ -133,19 +165,21 @@ class Matrix:
         return f"<shmarray.sparse.Matrix of {self.dtype} {self.shape} in {', '.join(self.formats)}>"
 
 
+adapters.register(Matrix, adapters.CONTAINERS)
+
+
 def _new_index() -> Array:
-    entry = layout.packed_entry((len(_FORMATS),), _SLOT, False)
-    size = len(_FORMATS) * _SLOT.itemsize
-    descriptor = values.describe(packing.ARRAY, [entry], size, size)
-    descriptor.adopts = True
-    index: Array = creation.create(stores.current(), descriptor, Naming(), (), values.rebuild, zeroed=True)[1]
+    table = Table()
+    table.add_room(layout.packed_entry((len(_FORMATS),), _SLOT, False), len(_FORMATS) * _SLOT.itemsize)
+    (descriptor := table.describe()).adopts = True
+    index: Array = making.make(stores.current(), table, descriptor, creation.UNNAMED, zeroed=True)[1]
     return index
 
 
 def _to_scipy(m: Any) -> Any:
     if isinstance(m, Matrix):
         return m._first
-    if KINDS[type(m)] is Kind.TENSOR:
+    if adapters.is_tensor(m):
         m = _from_torch(m)
     if not scipy_sparse.issparse(m):
         raise TypeError(f"a Matrix is made from a SciPy or torch sparse matrix, not {type(m).__name__}")
@@ -163,8 +197,7 @@ def _canonical(m: Any) -> Any:
 
 
 def _from_torch(tensor: Any) -> Any:
-    from shmarray._objects import tensors
-
+    tensors = adapters.library("torch")
     format = str(tensor.layout).removeprefix("torch.sparse_")
     if format not in _FORMATS or tensor.ndim != 2 or tensor.dense_dim():
         raise ValueError(f"a Matrix needs a 2-d COO, CSR or CSC tensor, not {tensor.layout} {tuple(tensor.shape)}")

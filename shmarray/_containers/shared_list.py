@@ -8,19 +8,16 @@ import ctypes
 import enum
 import operator
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from shmarray._arrays import layout
-from shmarray._arrays.layout import Array
-from shmarray._client import catalog
-from shmarray._client import store as stores
-from shmarray._objects import arguments, packing, records
-from shmarray._objects.arguments import Keep
-from shmarray._objects.kinds import CanRefer
-from shmarray._objects.sharing import share
+from shmarray._api import Keep, arguments
+from shmarray._api.sharing import share
+from shmarray._arrays import Array, layout
+from shmarray._client import catalog, store as stores
+from shmarray._pickling import adapters, packing, records
 
 T = TypeVar("T")
 
@@ -30,7 +27,7 @@ _LARGEST_ITEM = (1 << 32) - 1
 
 
 class _Encoding(enum.IntEnum):
-    """Stored by number."""
+    """These numbers are stored, so they never change."""
 
     TEXT = 0
     BYTES = 1
@@ -39,15 +36,29 @@ class _Encoding(enum.IntEnum):
 
 
 _State = tuple[list[int], list[Array], Array, Array, Array]
-# Slicing one of these gives bytes in a single step. Its length is only nominal.
+# Slicing one of these gives bytes in a single step. It is declared with the length of the largest item.
 _Characters = ctypes.c_char * (_LARGEST_ITEM + 1)
 
 
 class SharedList(Sequence[T]):
     """An immutable sequence of strings, bytes, arrays or any picklable records, stored once for all processes.
 
-    Reading it dirties no page, so forked workers do not grow. Arrays come back as read-only views, and
-    tensors as copies.
+    Reading it writes to no page, so forked workers do not grow as they do with a `list`. Arrays come back as
+    read-only views, and tensors as copies.
+
+    Args:
+        items: Any iterable. It is read once, a chunk at a time.
+        name, keep: As for `share`.
+
+    Raises:
+        ExistsError: The name is in use.
+        StoreFullError: There is no room.
+        ValueError: An item has more than 4 GiB.
+
+    Example:
+        >>> paths = sa.SharedList(f"{index}.jpg" for index in range(1000))
+        >>> paths[-1], len(paths[::10])
+        ('999.jpg', 100)
     """
 
     __module__ = "shmarray"
@@ -62,7 +73,7 @@ class SharedList(Sequence[T]):
         self.__setstate__(builder.finish())
         self.__setstate__(share(self, name=name, keep=keep)._state)
 
-    def _reduce_shared(self, _: CanRefer) -> Any:
+    def _reduce_shared(self, _: Callable[[Array], bool]) -> Any:
         return object.__new__, (type(self),), self._state
 
     def __reduce__(self) -> Any:
@@ -129,6 +140,9 @@ class SharedList(Sequence[T]):
         return f"<shmarray.SharedList of {len(self)} items>"
 
 
+adapters.register(SharedList, adapters.CONTAINERS)
+
+
 class _Builder:
     """Shares each chunk as it fills, so that only a small part of the items is ever held twice."""
 
@@ -184,7 +198,7 @@ def _encode(item: object) -> tuple[_Encoding, bytes | memoryview]:
             pass
     elif type(item) is bytes:
         return _Encoding.BYTES, item
-    packed = packing.pack(item, elements_only=True)
+    packed = packing.pack(item, packing.ELEMENTS_ONLY)
     if packed.pickle is not None and not packed.leaves:
         return _Encoding.PICKLE, packed.pickle
     record = records.Record(packed)

@@ -3,19 +3,20 @@
 import math
 import operator
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import copying, dtypes
-from shmarray._arrays.layout import Array
+from shmarray._api import Keep, arguments
+from shmarray._api.sharing import share
+from shmarray._arrays import Array, copying, dtypes
 from shmarray._client import store as stores
 from shmarray._containers.growing import Growing
-from shmarray._objects import arguments, kinds
-from shmarray._objects.arguments import Keep
-from shmarray._objects.kinds import KINDS, CanRefer, Kind
-from shmarray._objects.sharing import share
+from shmarray._pickling import adapters
+
+# Pickles name it here.
+from shmarray._pickling.frozen import filled_vector as _filled
 
 # A string is its length and its UTF-8 in a second segment, the heap. The element is its offset there,
 # so that one write replaces it. Offset 0 is the empty string.
@@ -27,8 +28,20 @@ _FITS = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c"}
 class Vector:
     """A growable sequence of numbers, fixed-shape rows or strings, for many processes at once.
 
-    `dtype` is any fixed-size dtype, one with a shape such as `("f4", (3,))` or `"float32x3"` for rows, or `str`.
-    `capacity` only reserves memory for that many elements; the length starts at 0.
+    Args:
+        dtype: Any fixed-size dtype; one with a shape, such as `("f4", (3,))` or `"float32x3"`, for rows; or `str`.
+        name, keep: As for `share`.
+        capacity: For how many elements to reserve memory. The length starts at 0.
+
+    Raises:
+        ExistsError: The name is in use.
+        StoreFullError: There is no room.
+
+    Example:
+        >>> steps = sa.Vector("float32x2", name="steps")
+        >>> steps.append([0.5, 1.0])
+        >>> len(sa.attach("steps"))
+        1
     """
 
     __module__ = "shmarray"
@@ -57,7 +70,7 @@ class Vector:
         self._heap = None if heap is None else Growing(heap)
         self._slots = self._store.array((self._store.span // self._size, *self._row), self._element)
 
-    def _reduce_shared(self, can_refer: CanRefer) -> Any:
+    def _reduce_shared(self, can_refer: Callable[[Array], bool]) -> Any:
         source = self if can_refer(self._store.header) else _filled(*self.__reduce__()[1])
         return object.__new__, (Vector,), source._state
 
@@ -75,7 +88,17 @@ class Vector:
         return self._store.used
 
     def array(self) -> Array:
-        """A view of the present elements. It stays valid and shared as the vector grows."""
+        """Return a view of the present elements. It stays valid and shared as the vector grows.
+
+        Raises:
+            TypeError: The elements are strings.
+
+        Example:
+            >>> v = sa.Vector(int)
+            >>> v.extend([1, 2])
+            >>> v.array().tolist()
+            [1, 2]
+        """
         if self._heap is not None:
             raise TypeError("strings differ in length, so no array can view them; use list(vector)")
         return self._store.array((len(self), *self._row), self._element)
@@ -102,17 +125,58 @@ class Vector:
             self._slots[position : position + 1] = self._to_slots(checked)
 
     def append(self, value: object) -> None:
-        """Add one element."""
+        """Add one element.
+
+        Args:
+            value: A number, a row or a string.
+
+        Raises:
+            TypeError, ValueError, OverflowError: The type, the shape or the value does not fit the dtype.
+            StoreFullError: There is no room.
+
+        Example:
+            >>> v = sa.Vector(str)
+            >>> v.append("a")
+            >>> v[0]
+            'a'
+        """
         self.extend([value])
 
     def extend(self, values: Iterable[object]) -> None:
-        """Add elements. They appear together and side by side, or not at all."""
+        """Add elements. They appear together and side by side, or not at all, even if this process is killed.
+
+        Args:
+            values: An array or any iterable.
+
+        Raises:
+            TypeError, ValueError, OverflowError: The type, the shape or the value does not fit the dtype.
+            StoreFullError: There is no room.
+
+        Example:
+            >>> v = sa.Vector(int)
+            >>> v.extend(range(3))
+            >>> len(v)
+            3
+        """
         checked = self._check(values)
         with self._store.locked():
             self._grow_by(self._to_slots(checked))
 
     def resize(self, size: int) -> None:
-        """Truncate, or add zeros or empty strings."""
+        """Cut the vector short, or add zeros or empty strings.
+
+        Args:
+            size: The new length.
+
+        Raises:
+            StoreFullError: There is no room.
+
+        Example:
+            >>> v = sa.Vector(int)
+            >>> v.resize(2)
+            >>> v.array().tolist()
+            [0, 0]
+        """
         if operator.index(size) < 0:
             raise ValueError(f"size cannot be negative: {size}")
         with self._store.locked():
@@ -155,11 +219,7 @@ class Vector:
         return list(map(_encode_string, values))
 
 
-def _filled(dtype: object, values: Iterable[object]) -> Vector:
-    """Pickles name this function."""
-    vector = Vector(dtype)
-    vector.extend(values)
-    return vector
+adapters.register(Vector, adapters.CONTAINERS)
 
 
 def _encode_string(value: object) -> bytes:
@@ -175,14 +235,14 @@ def _as_elements(values: Any, element: dtypes.DType, row: tuple[int, ...]) -> Ar
         values = list(values)
         if not values:
             return np.empty((0, *row), element)
-        if KINDS[type(values[0])] is Kind.TENSOR:
-            values = list(map(kinds.readable, values))
+        if adapters.is_tensor(values[0]):
+            values = list(map(adapters.readable, values))
         if element.names and not row and all(isinstance(v, tuple) and len(v) == len(element.names) for v in values):
             records = np.zeros(len(values), element)
             for name, column in zip(element.names, zip(*values, strict=True), strict=True):
                 records[name] = _as_elements(column, element[name].base, element[name].shape)
             return records
-    values = kinds.readable(values)
+    values = adapters.readable(values)
     array = np.asarray(values, element if element.names and isinstance(values, list) else None)
     if array.dtype != element:
         source = _kind(array.dtype)

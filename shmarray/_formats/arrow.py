@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import dtypes, layout, places
-from shmarray._arrays.layout import Array
+from shmarray import _extras as extras
+from shmarray._arrays import Array, dtypes, layout, places
 from shmarray._errors import FormatError
 from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source
-from shmarray._objects import extras
 from shmarray._os import memory
 
 MAGIC = b"\xff\xff\xff\xff"

@@ -4,8 +4,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from shmarray._arrays import dtypes, layout
-from shmarray._arrays.layout import Array
+from shmarray._arrays import Array, dtypes, layout
 from shmarray._errors import FormatError
 from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source, Unread

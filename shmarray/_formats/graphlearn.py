@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from shmarray import _extras as extras
 from shmarray._containers.shared_list import SharedList
 from shmarray._containers.vector import Vector
 from shmarray._errors import FormatError
 from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source, Unread
-from shmarray._objects import extras
 
 # The tags of `name`, `dtype` and `length`, one of which comes first.
 FIRST_BYTES = (b"\x0a", b"\x10", b"\x18")

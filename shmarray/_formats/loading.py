@@ -5,20 +5,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shmarray._arrays import copying, cupy_arrays, devices, dtypes, layout, memories, places
-from shmarray._arrays.layout import Array
-from shmarray._client import catalog, creation, parallel
-from shmarray._client import store as stores
+from shmarray._api import Keep, arguments
+from shmarray._arrays import Array, dtypes, layout, memories
+from shmarray._arrays.table import Table, describe_bytes
+from shmarray._client import Store, catalog, creation, parallel, store as stores
 from shmarray._client.creation import Naming
-from shmarray._client.mapping import Mapping
-from shmarray._client.store import Store
 from shmarray._errors import FormatError
 from shmarray._formats import choice, sources
 from shmarray._formats.sources import Contents, Progress, Unread
-from shmarray._objects import arguments, extras, packing, sharing, values
-from shmarray._objects.arguments import Keep
-from shmarray._objects.table import Table
+from shmarray._gpu import interface as gpu
 from shmarray._os import native
+from shmarray._pickling import adapters, making, packing, sharing
+from shmarray._store.descriptor import ARRAY, TENSOR
 
 _BYTES_PER_READ = 16 << 20
 
@@ -34,16 +32,29 @@ def load(
     format: str | None = None,
     framework: Literal["numpy", "torch"] = "numpy",
 ) -> Any:
-    """Read a path or a binary file object straight into the store: an array, or a dict of them.
+    """Read a file straight into the store, and return an array or a dict of arrays. Nothing is unpickled.
 
-    The format (npy, npz, safetensors, dgl, arrow or graphlearn) is told from the content unless it is given.
-    `framework="torch"` gives tensors. Nothing is unpickled, and a bad file is a `FormatError` that leaves no name.
+    Args:
+        file: A path, or a binary file object.
+        name, device, keep, version, replace: As for `share`.
+        format: "npy", "npz", "safetensors", "dgl", "arrow" or "graphlearn". None tells it from the content.
+        framework: "torch" gives tensors.
+
+    Raises:
+        FormatError: The file is damaged, or of another format. No name is left behind.
+        ExistsError: The name is in use.
+        StoreFullError: There is no room.
+
+    Example:
+        >>> np.save("x.npy", np.arange(3))
+        >>> sa.load("x.npy", name="x").tolist()
+        [0, 1, 2]
     """
     naming = arguments.naming(name, keep, replace)
     arguments.check_version(version)
     if framework not in ("numpy", "torch"):
         raise ValueError(f"framework must be 'numpy' or 'torch', not {framework!r}")
-    return load_as(file, naming, version, devices.resolve(device), format, as_tensors=framework == "torch")
+    return load_as(file, naming, version, gpu.resolve(device), format, as_tensors=framework == "torch")
 
 
 def load_as(
@@ -72,7 +83,7 @@ def load_as(
     if isinstance(obj, dict) and not obj and not naming.keep and naming.name is None:
         return obj
     dims = contents.arrays.dims if isinstance(contents.arrays, Unread) else None
-    return sharing.put(store, obj, naming, version=version, dims=dims)[1]
+    return sharing.put(store, obj, naming, version=version, dims=dims, depth=2)[1]
 
 
 def _build(store: Store, contents: Contents, device: int | None, as_tensors: bool, progress: Progress) -> Any:
@@ -82,7 +93,7 @@ def _build(store: Store, contents: Contents, device: int | None, as_tensors: boo
     unread = contents.arrays if isinstance(contents.arrays, dict) else {"": contents.arrays}
     stored = [_dtype_for(array.dtype, device, as_tensors) for array in unread.values()]
     arrays = _read(store, list(unread.values()), stored, device, is_dict, progress) if unread else []
-    kind = packing.TENSOR if as_tensors else packing.ARRAY
+    kind = TENSOR if as_tensors else ARRAY
     made = {key: packing.unpack(kind, [array], None) for key, array in zip(unread, arrays, strict=True)}
     obj = made if is_dict else made[""]
     return obj if contents.build is None else contents.build(obj)
@@ -94,8 +105,8 @@ def _dtype_for(dtype: dtypes.DType, device: int | None, as_tensors: bool) -> dty
         return dtype
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     if not as_tensors:
-        cupy_arrays.require_dtype(native)
-    elif not isinstance(getattr(torch := extras.require("torch"), native.name, None), torch.dtype):
+        adapters.library("cupy").require_dtype(native)
+    elif not adapters.library("torch").has_dtype(native):
         raise FormatError(f"torch has no dtype for its {dtype}")
     return native
 
@@ -109,14 +120,11 @@ def _read(
     progress: Progress,
 ) -> list[Array]:
     """Into one new segment, which has no name yet."""
-    table = Table(on_gpu=device is not None)
+    table = Table(gpu.backing(device))
     for array, dtype in zip(unread, stored, strict=True):
         table.add_room(layout.packed_entry(array.shape, dtype, array.fortran, array.dims), array.nbytes)
-    descriptor = values.describe_bytes(table.size, device)
-    if not is_dict:
-        descriptor.arrays = table.entries
-    memory: Mapping = creation.create(store, descriptor, Naming(), (), lambda memory: memory)[0]
-    arrays = [places.array_at(memory, memory, entry) for entry in table.entries]
+    descriptor = describe_bytes(table.size) if is_dict else table.describe()
+    arrays = making.fill(creation.allocate(store, descriptor, table.backing).mapping, table)
     steps = [
         (source, array, start)
         for source, array in zip(unread, arrays, strict=True)
@@ -133,7 +141,7 @@ def _read(
         if source.dtype != array.dtype:
             landing.view(array.dtype).byteswap(inplace=True)
         if landing is not target:
-            copying.copy(target, landing)
+            gpu.copy(target, landing)
         with lock:
             done += len(target)
             progress(done, total)
@@ -143,6 +151,6 @@ def _read(
     except BaseException:
         # A traceback that somebody keeps must not keep the memory.
         steps.clear()
-        del memory, arrays
+        del arrays
         raise
     return arrays

@@ -8,8 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from shmarray._arrays import dtypes
-from shmarray._arrays.layout import Array
+from shmarray._arrays import Array, dtypes
 from shmarray._errors import FormatError
 from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source

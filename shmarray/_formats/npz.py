@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+from shmarray import _extras as extras
 from shmarray._errors import FormatError
 from shmarray._formats import npy, sources, targets
 from shmarray._formats.sources import Contents, Source, Unread
-from shmarray._objects import extras
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 # The most that each method can make of one byte.

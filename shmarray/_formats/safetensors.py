@@ -15,7 +15,7 @@ from shmarray._arrays import dtypes
 from shmarray._errors import FormatError
 from shmarray._formats import sources, targets
 from shmarray._formats.sources import Contents, Source, Unread
-from shmarray._objects.kinds import KINDS, Kind
+from shmarray._pickling import adapters
 
 _LENGTH = struct.Struct("<Q")
 # The format's own limit.
@@ -128,7 +128,7 @@ def write(target: targets.Target, obj: Any) -> None:
         if array.dtype.name not in _CODES:
             raise FormatError(f"a safetensors file cannot hold {key!r}, of dtype {array.dtype}; use npz")
     # transformers asks for this.
-    is_torch = any(KINDS[type(value)] is Kind.TENSOR for value in obj.values())
+    is_torch = any(adapters.is_tensor(value) for value in obj.values())
     header: dict[str, object] = {_METADATA: {"format": "pt"}} if is_torch else {}
     keys, offset = sorted(arrays, key=lambda key: (list(_CODES).index(arrays[key].dtype.name), key)), 0
     for key in keys:

@@ -15,10 +15,21 @@ _DESCRIPTOR = re.compile("/dev/(stdout|stderr|fd/)|/proc/self/fd/")
 
 
 def save(file: Any, obj: object, *, format: str | None = None) -> None:
-    """Write an array or tensor, or a dict of them, to a path or a binary file object. A path is replaced atomically.
+    """Write an array or a tensor, or a dict of them, to a file. A file that is there is replaced atomically.
 
-    The format (npy, npz, safetensors, dgl, arrow or graphlearn) is the extension's unless it is given. What it
-    cannot hold is a `FormatError`, and nothing is written.
+    Args:
+        file: A path, or a binary file object.
+        obj: What to write. It need not be shared.
+        format: "npy", "npz", "safetensors", "dgl", "arrow" or "graphlearn". None tells it from the extension.
+
+    Raises:
+        FormatError: The format cannot hold `obj`. Nothing is written.
+        ValueError: No format has that extension.
+
+    Example:
+        >>> sa.save("model.safetensors", {"weight": np.ones(2, "f4")})
+        >>> list(sa.load("model.safetensors"))
+        ['weight']
     """
     save_as(file, obj, format)
 

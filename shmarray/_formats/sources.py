@@ -13,8 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from shmarray._arrays import dtypes, layout
-from shmarray._arrays.layout import Array
+from shmarray._arrays import Array, dtypes, layout
 from shmarray._errors import FormatError
 
 Progress = Callable[[int, int], None]

@@ -6,13 +6,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from shmarray._arrays import copying
-from shmarray._arrays.layout import Array
-from shmarray._arrays.memories import device_of
+from shmarray._arrays import Array, device_of
 from shmarray._containers.vector import Vector
 from shmarray._errors import CudaError, FormatError
-from shmarray._objects.kinds import KINDS, Kind
-from shmarray._objects.moving import array_from
+from shmarray._gpu import interface as gpu
+from shmarray._pickling import adapters
 
 _ELEMENTS_PER_WRITE = 1 << 21
 
@@ -44,12 +42,12 @@ def one_array(obj: object, holder: str) -> Array:
     """`holder` names the file or the entry, for errors."""
     if isinstance(obj, Vector) and obj.dtype is not str:
         obj = obj.array()
-    if KINDS[type(obj)] is Kind.MASKED:
+    if isinstance(obj, np.ma.MaskedArray):
         raise FormatError(f"{holder} cannot hold a mask; save the data and the mask as two arrays")
     try:
-        array = array_from(np.asarray(obj) if isinstance(obj, np.generic) else obj, "it")
+        array = adapters.array_of(np.asarray(obj) if isinstance(obj, np.generic) else obj, "it")
     except (TypeError, ValueError, CudaError) as error:
-        if KINDS[type(obj)] is Kind.TENSOR:
+        if adapters.is_tensor(obj):
             raise FormatError(f"{holder} cannot hold this tensor: {error}") from None
         raise FormatError(f"{holder} holds one dense array, and this is a {type(obj).__name__}") from None
     if array.dtype.hasobject:
@@ -70,7 +68,7 @@ def named_arrays(obj: object, holder: str) -> dict[str, Array]:
 def on_host(array: Array) -> Array:
     if device_of(array) is None:
         return np.asarray(array)
-    copying.copy(copy := np.empty_like(array, subok=False), array)
+    gpu.copy(copy := np.empty_like(array, subok=False), array)
     return copy
 
 

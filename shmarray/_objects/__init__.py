@@ -1,6 +1,10 @@
-"""Stored values: making, sharing, attaching and describing them, and sending them by reference."""
+"""Paths that pickles name. There is no code here: see `_pickling/frozen.py`."""
 
-from shmarray._objects import hooks
+import sys
 
-# Every way to come by a shared array imports this package, the receipt of a reference included.
-hooks.install()
+import shmarray
+import shmarray._interop  # Whoever receives a reference can then send it on.
+
+# The first release pickled its public calls under the modules that defined them.
+for _module in ("constructors", "finding", "inspection", "locking", "moving", "neighbours", "sharing"):
+    sys.modules[f"{__name__}.{_module}"] = shmarray

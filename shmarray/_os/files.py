@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING
 from shmarray._os import native
 from shmarray._os.libc import last_error, libc
 
-__all__ = ["NO_ROOM", "O_PATH", "File", "Handle", "Open", "new_memfd", "open_handle", "read_all", "write_all"]
+__all__ = ["NO_ROOM", "File", "Handle", "Open", "new_memfd", "open_handle", "read_all", "write_all"]
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
-# A Python that was built against an old C library, as conda's is, has neither this flag nor `os.memfd_create`.
-O_PATH = 0o10000000
+# A Python that was built against an old C library, as conda's is, has no `os.memfd_create`.
 _MFD_CLOEXEC = 1
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350}
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shmarray._os.files import File
+from shmarray._os import File
 from shmarray._os.libc import last_error, libc
 
 _Files = tuple[tuple[str, ...], str, tuple[str, ...]]
@@ -25,10 +25,10 @@ class Memory(NamedTuple):
     available: int
 
 
-def is_tmpfs(fd: int) -> bool:
+def is_tmpfs(path: str) -> bool:
     # Larger than any struct statfs, whose first word is the type.
     words = (ctypes.c_long * 64)()
-    if libc.fstatfs(fd, words):
+    if libc.statfs(os.fsencode(path), words):
         raise last_error()
     return bool(words[0] == _TMPFS_MAGIC)
 

@@ -5,7 +5,7 @@ import errno
 import functools
 import mmap
 
-from shmarray._os.files import File
+from shmarray._os import File
 from shmarray._os.libc import last_error, libc
 
 PAGE = mmap.PAGESIZE

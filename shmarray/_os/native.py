@@ -67,8 +67,11 @@ def poll(wanted: dict[int, int], until: float) -> list[tuple[int, int]]:
         if not has_green_threads():
             ready = poller.poll(1000 * seconds)
         elif not (ready := poller.poll(0)):
-            writers = [fd for fd, events in wanted.items() if events & select.POLLOUT]
-            _shared_select.select(list(wanted), writers, [], seconds)
+            # Through an epoll, because a forked child closes our descriptors, and gevent aborts if it watches one.
+            with select.epoll() as watched:
+                for fd, events in wanted.items():
+                    watched.register(fd, events)
+                _shared_select.select([watched.fileno()], [], [], seconds)
             ready = poller.poll(0)
         if ready or time.monotonic() >= until:
             return ready

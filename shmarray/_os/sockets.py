@@ -2,12 +2,11 @@
 
 import _socket
 import errno
-import os
+import posix
 import struct
 from typing import Any
 
-from shmarray._os import fork, tracking
-from shmarray._os.files import File
+from shmarray._os import File, fork, tracking
 
 _CREDENTIALS = struct.Struct("iII")
 _RIGHTS_SPACE = _socket.CMSG_SPACE(4 * 4)
@@ -62,7 +61,7 @@ def receive(connection: Socket, size: int, files: list[File]) -> bytes:
             return packet
         except BaseException:
             for fd in _descriptors(received[0][1])[len(files) - first :] if received else ():
-                os.close(fd)
+                posix.close(fd)
             for file in files[first:]:
                 file.close()
             raise

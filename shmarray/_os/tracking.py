@@ -1,87 +1,83 @@
 """Descriptors that stay open while the program's own code runs.
 
 The program may fork, and its child must not inherit them. It may also close them all, as daemonizing code does, and
-open its own files under the same numbers. So each is known by its inode, and checked before it is used or closed.
+open its own files under the same numbers. So each open file gets a mark, which is checked before it is used or closed.
+The mark is the signal that the file would send for asynchronous I/O, which we never turn on. An inode would not do,
+because a new file may get that of a deleted one.
 """
 
 import atexit
+import contextlib
 import ctypes
-import os
-import re
+import fcntl
+import posix
 import weakref
-from typing import Protocol
+from typing import Any
 
 from shmarray._os import fork
 
-
-class Closable(Protocol):
-    @property
-    def closed(self) -> bool: ...
-    def fileno(self) -> int: ...
-    def close(self) -> None: ...
-
-
+_MARK = 61
 # Keyed by descriptor, which bounds it without weakref callbacks: those would swallow a Ctrl-C.
-_tracked: dict[int, tuple[weakref.ref[Closable], tuple[object, ...]]] = {}
+_tracked: dict[int, weakref.ref[Any]] = {}
+_abandoned_ids: set[int] = set()
 
 
-def _identity(fd: int) -> tuple[object, ...]:
-    """Its inode and device."""
-    return os.fstat(fd)[1:3]
-
-
-def track(file: Closable) -> None:
-    """Call it under the `fork.guard` that covered the open."""
+def track(file: Any) -> None:
+    """Call it under the `fork.guard` that covered the open. `file` has `fileno`, `close` and `closed`."""
     fd = file.fileno()
-    if fd in _tracked and (earlier := _tracked[fd][0]()) is not None and earlier is not file:
-        _abandon(earlier)
-    _tracked[fd] = weakref.ref(file), _identity(fd)
+    if fd in _tracked and (earlier := _tracked[fd]()) is not None and earlier is not file and not earlier.closed:
+        abandon(earlier)
+    fcntl.fcntl(fd, fcntl.F_SETSIG, _MARK)
+    _tracked[fd] = weakref.ref(file)
 
 
-def is_ours(file: Closable) -> bool:
+def is_ours(file: Any) -> bool:
     """Whether it is open, and its number still leads where it did."""
     try:
-        reference, identity = _tracked[fd := file.fileno()]
-        return reference() is file and _identity(fd) == identity
+        return _tracked[fd := file.fileno()]() is file and fcntl.fcntl(fd, fcntl.F_GETSIG) == _MARK
     except (KeyError, ValueError, OSError):
         return False
 
 
-def close(file: Closable) -> None:
+def was_lost(file: Any) -> bool:
+    """Whether the program has closed its number. A file that is about to be tracked is not ours yet, but not lost."""
+    if not is_ours(file):
+        abandon_lost()
+    return id(file) in _abandoned_ids
+
+
+def close(file: Any) -> None:
     if is_ours(file):
         file.close()
-    else:
-        _abandon(file)
+    elif not file.closed:
+        abandon(file)
 
 
 def abandon_lost() -> None:
     """Make sure that no object closes a number which the program has taken over."""
     with fork.guard:
-        for fd, (reference, _) in _tracked.copy().items():
+        for fd, reference in _tracked.copy().items():
             if (file := reference()) is not None and not file.closed and not is_ours(file):
-                _abandon(file)
+                abandon(file)
                 _tracked.pop(fd, None)
 
 
-def _abandon(file: Closable) -> None:
-    # Python's file objects cannot be told to forget a descriptor. One that is never freed never closes it.
-    if not file.closed:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(file))
+def abandon(owner: object) -> None:
+    """Python's file objects cannot be told to forget a descriptor. One that is never freed never closes it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    _abandoned_ids.add(id(owner))
 
 
 def _close_in_child() -> None:
-    while _tracked:
-        fd, (reference, identity) = _tracked.popitem()
-        try:
-            is_same = _identity(fd) == identity
-        except OSError:
-            is_same = False
-        if (file := reference()) is not None and not file.closed:
-            file.close() if is_same else _abandon(file)
-        # Another thread was closing it: the object had let go, and the kernel not yet. The path must agree too,
-        # because a file of the program's may by now have both the number and the inode of a deleted one.
-        elif is_same and re.search("shmarray|^socket:", os.readlink(f"/proc/self/fd/{fd}")):
-            os.close(fd)
+    for fd, reference in _tracked.copy().items():
+        if (file := reference()) is not None:
+            close(file)
+        with contextlib.suppress(OSError):
+            # Another thread was closing it: the object had let go, and the kernel not yet.
+            if fcntl.fcntl(fd, fcntl.F_GETSIG) == _MARK:
+                # Not `os.close`: gevent's lets other green threads run.
+                posix.close(fd)
+    _tracked.clear()
 
 
 fork.at(fork.Step.CLOSE_DESCRIPTORS, _close_in_child)

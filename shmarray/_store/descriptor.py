@@ -58,6 +58,10 @@ class _Refers(msgspec.Struct):
     refers: tuple[str, ...] = ()
 
 
+# The `type` of a value that is one array or one tensor, and so has no pickle.
+ARRAY = "numpy.ndarray"
+TENSOR = "torch.Tensor"
+
 CUDA = "cuda"
 _KNOWN_FEATURES = frozenset({CUDA})
 

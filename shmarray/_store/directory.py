@@ -6,7 +6,7 @@ import os
 import stat
 
 from shmarray._errors import DaemonError
-from shmarray._os.files import O_PATH, File, Handle, open_handle
+from shmarray._os.files import File, Handle, open_handle
 from shmarray._store import names
 
 SEGMENTS = "segments"
@@ -34,21 +34,21 @@ class Directory:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self._handle = open_handle(path, O_PATH | os.O_NOFOLLOW, os.open)
+            self._handle = open_handle(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, os.open)
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
-                kind = ForeignStoreError if error.errno == errno.EACCES else DaemonError
-                raise kind(f"cannot reach the store {path!r}: {error.strerror}") from None
-            raise
+            if error.errno not in (errno.EACCES, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                raise
+            if os.path.lexists(path):
+                _require_trusted(path, os.lstat(path))
+            kind = ForeignStoreError if error.errno == errno.EACCES else DaemonError
+            raise kind(f"cannot reach the store {path!r}: {error.strerror}") from None
         self.fileno, self.close = self._handle.fileno, self._handle.close
         self.fd = self.fileno()
-        status = os.fstat(self.fd)
-        if problem := _distrust(status):
+        try:
+            _require_trusted(path, os.fstat(self.fd))
+        except DaemonError:
             self.close()
-            raise (DaemonError if status.st_uid == os.geteuid() else ForeignStoreError)(
-                f"refusing the store {path!r}: {problem}. "
-                "Remove it, or choose another with SHMARRAY_STORE or SHMARRAY_DIR"
-            )
+            raise
         self._opener = functools.partial(os.open, mode=0o600, dir_fd=self.fd)
 
     @property
@@ -95,13 +95,17 @@ class Directory:
         return [name for name in decoded if name is not None]
 
 
-def _distrust(status: os.stat_result) -> str | None:
-    if stat.S_ISLNK(status.st_mode):
-        return "it is a symbolic link"
+def _require_trusted(path: str, status: os.stat_result) -> None:
+    advice = "choose another with SHMARRAY_STORE or SHMARRAY_DIR"
     if not stat.S_ISDIR(status.st_mode):
-        return "it is not a directory"
-    if status.st_uid != os.geteuid():
-        return f"it belongs to uid {status.st_uid}, not to uid {os.geteuid()}"
-    if status.st_mode & 0o777 != 0o700:
-        return f"its mode is {status.st_mode & 0o777:04o}, not 0700"
-    return None
+        problem = "it is a symbolic link" if stat.S_ISLNK(status.st_mode) else "it is not a directory"
+    elif status.st_uid != os.geteuid():
+        raise ForeignStoreError(
+            f"refusing the store {path!r}: it belongs to uid {status.st_uid}, not to uid {os.geteuid()}. If this "
+            f"process has changed user, it can only read and write the arrays that it has. Otherwise {advice}"
+        )
+    elif status.st_mode & 0o777 != 0o700:
+        problem = f"its mode is {status.st_mode & 0o777:04o}, not 0700"
+    else:
+        return
+    raise DaemonError(f"refusing the store {path!r}: {problem}. Remove it, or {advice}")

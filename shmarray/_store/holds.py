@@ -9,24 +9,24 @@ from shmarray._store.directory import Directory
 
 
 class Ticket(NamedTuple):
-    """A reference in transit. It stands until it is received, or its guardians have all exited."""
+    """A reference in transit. It lasts until it is received, or its sender and the sender's parents have all exited."""
 
     nonce: str
     pid_namespace: int
     # The pid and start time of the sender and its parents. A start time of 0 is unknown.
-    guardians: tuple[tuple[int, int], ...]
+    senders: tuple[tuple[int, int], ...]
 
     def entry(self, segment: str) -> str:
-        return f"{segment}.ticket.{self.nonce}.{self.pid_namespace}.{_spell(self.guardians)}"
+        return f"{segment}.ticket.{self.nonce}.{self.pid_namespace}.{_spell(self.senders)}"
 
 
 @functools.lru_cache(maxsize=1)
-def _spell(guardians: tuple[tuple[int, int], ...]) -> str:
-    return ".".join(f"{pid}-{started}" for pid, started in guardians)
+def _spell(senders: tuple[tuple[int, int], ...]) -> str:
+    return ".".join(f"{pid}-{started}" for pid, started in senders)
 
 
 class PartOf(NamedTuple):
-    """Another segment refers to this one's data. It stands as long as that segment."""
+    """Another segment refers to this one's data. It lasts as long as that segment."""
 
     whole: str
 
@@ -35,7 +35,7 @@ class PartOf(NamedTuple):
 
 
 class Linger(NamedTuple):
-    """A reference's timed keep. It stands until the segment has been idle that long."""
+    """A reference's timed keep. It lasts until the segment has been idle that long."""
 
     seconds: float
 
@@ -47,12 +47,12 @@ Hold = Ticket | PartOf | Linger
 
 
 def parse(entry: str) -> tuple[str, Hold | None]:
-    """The segment and its hold. None is a later release's kind, which stands for ever."""
+    """The segment and its hold. None is a later release's kind, which never expires."""
     segment, *words = entry.split(".")
     try:
         match words:
-            case ["ticket", nonce, namespace, *guardians]:
-                pairs = (guardian.split("-") for guardian in guardians)
+            case ["ticket", nonce, namespace, *senders]:
+                pairs = (sender.split("-") for sender in senders)
                 return segment, Ticket(nonce, int(namespace), tuple((int(p), int(s)) for p, s in pairs))
             case ["part", whole]:
                 return segment, PartOf(whole)

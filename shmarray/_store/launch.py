@@ -17,20 +17,11 @@ is_hooked = False
 
 
 def command(store_path: str, *options: str) -> list[str]:
-    return [*_python("main"), store_path, *options]
+    return [*python_command("main"), store_path, *options]
 
 
-def gpu_worker_command() -> list[str]:
-    """Call it once cuda-bindings is imported."""
-    return _python("gpu_worker", *filter(sys.modules.__contains__, ("cuda.bindings", "cuda.pathfinder", "numpy")))
-
-
-def gpu_worker_environment() -> dict[str, str]:
-    """What it needs of this process's, to find the same driver and see the same devices."""
-    return {key: value for key, value in os.environ.items() if key.startswith(("LD_LIBRARY_PATH", "CUDA_", "_PYI_"))}
-
-
-def _python(module: str, *packages: str) -> list[str]:
+def python_command(module: str, *packages: str) -> list[str]:
+    """The command that runs a module of `shmarrayd`, with these further packages of this process on its path."""
     if is_hooked:
         return [sys.executable, FROZEN_FLAG + module]
     interpreter = _interpreter()

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 
-from shmarray._os.files import File
+from shmarray._os import File
 from shmarray._store.directory import Directory
 
 _FOLDER = "/dev/shm"

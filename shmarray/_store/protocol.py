@@ -51,7 +51,7 @@ class Grow(Message):
 
 
 class Allocate(Message):
-    """Give GPU memory to a segment that the client has made in the vault. Answered by `Held`."""
+    """Give GPU memory to a segment that the client has made in a memfd. Answered by `Held`."""
 
     id: SegmentId
     uuid: str

@@ -16,7 +16,7 @@ A segment with none of them is *dead*, and these rules settle every race about t
 - A client looks before it locks. Were it to lock first, two clients polling a dead name would each
   take the other for a holder and keep it alive.
 - Having locked, a client checks that the file is still under segments/: the daemon may have
-  condemned it between the look and the lock.
+  declared it dead between the look and the lock.
 - A timed keep runs from `idle_since`, which the daemon stamps under the exclusive lock and each new
   holder clears under its shared one. So a daemon's death can delay the clock, but never advance it.
 """
@@ -66,7 +66,7 @@ def looks_live(
 ) -> bool:
     """A client's look. True is certain; False is a question for the daemon.
 
-    Only the daemon knows whether a hold has lapsed, so links count only for a client that came
+    Only the daemon knows whether a hold has expired, so links count only for a client that came
     `through_hold`: with a ticket, or from a segment that it holds and that refers to this one.
     `found_as` is a name that has just led to it.
     """
@@ -79,7 +79,7 @@ def looks_live(
 
 
 def become_holder(directory: Directory, segment: str, fd: int) -> bool:
-    """Lock a segment opened for writing. False if the daemon is judging it, or has condemned it."""
+    """Lock a segment opened for writing. False if the daemon is judging it, or has declared it dead."""
     return locks.try_lock(fd, locks.SHARED) and directory.has(f"segments/{segment}")
 
 

@@ -1,27 +1,42 @@
 """`cached`.
 
 Samples are records in one growing segment. A writer takes room, writes the record, and only then puts its
-place in the index, in one store. So a killed writer wastes that room and tears nothing.
+place in the index, with one last write. So a killed writer wastes that room and tears nothing.
 """
 
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from shmarray._arrays.layout import Array
+from shmarray._api import Keep
+from shmarray._api.constructors import zeros
+from shmarray._api.finding import get_or_create
+from shmarray._api.references import Ref, ref
+from shmarray._arrays import Array
 from shmarray._client import store as stores
 from shmarray._containers.growing import Growing
 from shmarray._errors import MismatchError, NotFoundError, StoreFullError
-from shmarray._objects import packing, records
-from shmarray._objects.arguments import Keep
-from shmarray._objects.constructors import zeros
-from shmarray._objects.finding import get_or_create
-from shmarray._objects.references import Ref, ref
 from shmarray._os import limits, ordering
 from shmarray._os.memory import round_up
+from shmarray._pickling import packing, records
+
+# Pickles name it here.
+from shmarray._pickling.frozen import cached_dataset as _restore
 from shmarray.data._fetching import is_iterable_style
+
+T = TypeVar("T", covariant=True)
+
+if TYPE_CHECKING:
+    # torch's loaders need only the two methods, but their annotations ask for this class.
+    from torch.utils.data import Dataset as _Dataset
+
+    class _MapStyle(Protocol[T]):
+        def __getitem__(self, index: int, /) -> T: ...
+
+else:
+    _Dataset = Generic
 
 # The stored value is this tag, the index, and the growing segment's header.
 _TAG = "shmarray.data.cached"
@@ -31,18 +46,33 @@ _START, _STOP = range(2)
 
 
 def cached(
-    dataset: Any, name: str, *, version: str | None = None, keep: Keep = False, max_bytes: int | None = None
-) -> "_Cached":
-    """A map-style data set whose samples are computed once, for all workers, epochs and jobs that use `name`.
+    dataset: "_MapStyle[T]", name: str, *, version: str | None = None, keep: Keep = False, max_bytes: int | None = None
+) -> "_Cached[T]":
+    """Wrap a data set so that each sample is computed once, for all workers, epochs and jobs that use `name`.
 
-    Past `max_bytes`, or when the store is full, the rest are computed each time. Another `version` starts afresh.
-    Each read gives a private copy, so random augmentation belongs outside it, and may work in place.
+    Each read gives a private copy. Put random augmentation outside the cache, where it may work in place.
+
+    Args:
+        dataset: One with `__getitem__` and `__len__`.
+        name: The name of the cache in the store.
+        version: Change it when the samples change. A cache of another version is replaced.
+        keep: As for `share`.
+        max_bytes: Past this, or when the store is full, the remaining samples are computed each time.
+
+    Raises:
+        MismatchError: The name belongs to something else, or to a cache of another length.
+        TypeError: The data set is only iterable.
+
+    Example:
+        >>> dataset = sa.data.cached([np.ones(2), np.zeros(2)], "samples", version="1")
+        >>> dataset[0].tolist()
+        [1.0, 1.0]
     """
     if is_iterable_style(dataset) or not hasattr(dataset, "__len__"):
         raise TypeError(f"only a data set with `__getitem__` and `__len__` can be cached, not {type(dataset).__name__}")
     if max_bytes is not None and operator.index(max_bytes) < 0:
         raise ValueError(f"max_bytes cannot be negative: {max_bytes}")
-    length = len(dataset)
+    length = len(dataset)  # type: ignore[arg-type]
 
     def make() -> _Stored:
         span = None if max_bytes is None else min(max_bytes + packing.ALIGNMENT, limits.machine_memory().limit)
@@ -56,7 +86,7 @@ def cached(
     return _Cached(dataset, stored, name, {"version": version, "keep": keep, "max_bytes": max_bytes})
 
 
-class _Cached:
+class _Cached(_Dataset[T]):
     def __init__(self, dataset: Any, stored: _Stored, name: str, options: dict[str, Any]) -> None:
         self._dataset, self._stored, self._name, self._options = dataset, stored, name, options
         self._index = stored[1].data
@@ -75,10 +105,13 @@ class _Cached:
     def __len__(self) -> int:
         return len(self._index)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> T:
+        return self._sample(index)  # type: ignore[no-any-return]
+
+    def _sample(self, index: int) -> Any:
         length, index = len(self), operator.index(index)
         if not -length <= index < length:
             raise IndexError(f"index {index} is out of range for a data set of {length}")
@@ -104,11 +137,8 @@ class _Cached:
         return records.read(self._heap.bytes[self._index[index, _START] : self._index[index, _STOP]].copy())
 
     def _add(self, index: int, sample: object) -> bool:
-        record, heap, most = (
-            records.Record(packing.pack(sample, elements_only=True)),
-            self._heap,
-            self._options["max_bytes"],
-        )
+        record, heap = records.Record(packing.pack(sample, packing.ELEMENTS_ONLY)), self._heap
+        most = self._options["max_bytes"]
         try:
             with heap.locked():
                 start = round_up(heap.used, packing.ALIGNMENT)
@@ -126,7 +156,7 @@ class _Cached:
         return True
 
 
-def _restore(dataset: Any, reference: Ref, name: str, options: dict[str, Any]) -> _Cached:
+def reopen(dataset: Any, reference: Ref[_Stored], name: str, options: dict[str, Any]) -> _Cached[Any]:
     try:
         return _Cached(dataset, reference.get(), name, options)
     except NotFoundError:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._objects import kinds, packing
-from shmarray.data import _shipping
+from shmarray._pickling import adapters, packing
+from shmarray._transport import messages
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
@@ -22,14 +22,14 @@ def collate(samples: Sequence[Any]) -> Any:
         if len(set(map(len, samples))) > 1:
             raise ValueError(f"the samples of a batch have different keys: {sorted({tuple(s) for s in samples})}")
         return {key: collate([sample[key] for sample in samples]) for key in first}
-    # A list is never taken for fields: whether a batch's lists are equally long is a matter of chance.
+    # Unlike a tuple, a list is never split into fields, because a batch's lists may be equally long by chance.
     if isinstance(first, tuple):
         if len(set(map(len, samples))) > 1:
             raise ValueError("the tuples of a batch differ in length; use lists or arrays for what is ragged")
         fields = [collate(field) for field in zip(*samples, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
     if _is_array(first):
-        stacked = _shipping.stack(samples)
+        stacked = messages.stack(samples)
         return _stack_unlike(samples) if stacked is None else stacked
     return detach(list(samples))
 
@@ -39,16 +39,16 @@ def _stack_unlike(samples: Sequence[Any]) -> Any:
         return detach(list(samples))
     if any(isinstance(sample, np.ma.MaskedArray) for sample in samples):
         return np.ma.stack(samples) if len({sample.shape for sample in samples}) == 1 else detach(list(samples))
-    arrays = [np.asarray(kinds.readable(sample)) for sample in samples]
+    arrays = [np.asarray(adapters.readable(sample)) for sample in samples]
     if len({array.shape for array in arrays}) > 1:
         return detach(arrays)
     dtype = np.result_type(*{array.dtype for array in arrays})
-    return np.stack(arrays, out=_shipping.allocate((len(arrays), *arrays[0].shape), dtype))
+    return np.stack(arrays, out=messages.allocate((len(arrays), *arrays[0].shape), dtype))
 
 
 def detach(sample: Any) -> Any:
-    """The sample, with no array of the data set's own. A worker's shipment copies them anyway."""
-    return sample if _shipping.is_worker() else packing.private_copy(sample)
+    """The sample, with no array of the data set's own. A worker's message copies them anyway."""
+    return sample if messages.is_worker() else packing.private_copy(sample)
 
 
 def _is_array(sample: object) -> bool:

@@ -9,24 +9,44 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import pinning
-from shmarray._arrays.memories import OnGpu
+from shmarray._api import arguments
+from shmarray._arrays import OnGpu
 from shmarray._client import store as stores
-from shmarray._client.creation import Naming
-from shmarray._objects import arguments, packing, sharing
-from shmarray.data import _collate, _slots
-from shmarray.data._crew import Crew
+from shmarray._gpu import interface as gpu
+from shmarray._pickling import packing, sharing
+from shmarray.data import _collate
 from shmarray.data._fetching import Exhausted, Fetcher, is_iterable_style
+from shmarray.data._worker_pool import WorkerPool
 
 
 class DataLoader:
-    """Batches of NumPy arrays from a map-style or an iterable data set, with torch's arguments and no need of torch.
+    """Batches of NumPy arrays, with torch's arguments and no need of torch.
 
-    `seed` makes the shuffling, and each worker's `random` and `numpy.random`, the same from run to run, and
-    different in each epoch. A batch is valid as long as any view of it lives.
+    A batch is valid as long as any view of it lives.
+
+    Args:
+        dataset: One with `__getitem__` and `__len__`, or an iterable.
+        batch_size, shuffle, sampler, batch_sampler, drop_last: Which samples each batch has, as in torch.
+        num_workers, worker_init_fn, multiprocessing_context, prefetch_factor, persistent_workers, in_order: As in
+            torch.
+        collate_fn: Makes a batch from a list of samples. The default stacks arrays and numbers, field by field.
+        pin_memory: Page-lock the batches, for fast copies to a GPU. `pin_memory_device` is ignored.
+        timeout: The seconds to wait for a batch. 0 waits for ever.
+        seed: Makes the shuffling, and each worker's random numbers, repeat from run to run. Each epoch differs.
+        generator: A `numpy.random.Generator` to use instead of `seed`.
+
+    Raises:
+        ValueError: The arguments conflict.
+        RuntimeError: A worker died. An exception in a worker is raised here as itself.
+        WaitTimeoutError: No batch came within `timeout`.
+
+    Example:
+        >>> [batch.tolist() for batch in sa.data.DataLoader(range(5), batch_size=2)]
+        [[0, 1], [2, 3], [4]]
     """
 
     __module__ = "shmarray.data"
+    _idle_pool: WorkerPool | None = None
 
     def __init__(
         self,
@@ -90,10 +110,10 @@ class DataLoader:
         self._persistent_workers = persistent_workers
         self._in_order = in_order
         self._generator = generator if seed is None else np.random.default_rng(seed)
-        self._resting_crew: Crew | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_resting_crew": None}
+        # The first release looks for the idle workers under that key.
+        return {**vars(self), "_idle_pool": None, "_resting_crew": None}
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -107,7 +127,7 @@ class DataLoader:
         entropy = np.random.randint(2**63) if self._generator is None else self._generator.integers(2**63)
         random = np.random.default_rng(entropy)
         tasks = self._tasks(random)
-        if why_not := self.pin_memory and _slots.why_not_pinned():
+        if why_not := self.pin_memory and gpu.why_unavailable():
             warnings.warn(f"pin_memory is ignored: {why_not}", stacklevel=2)
         pinned = bool(self.pin_memory) and not why_not
         fetcher = Fetcher(self.dataset, self.collate_fn, self._batched, self.batch_size, self.drop_last, pinned)
@@ -127,20 +147,21 @@ class DataLoader:
 
     def _fetch_in_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seeds: list[int]) -> Iterator[Any]:
         # Taken out while in use, so that a second iteration at the same time gets workers of its own.
-        crew, self._resting_crew = self._resting_crew, None
-        crew = crew or Crew(self._context or multiprocessing, self.num_workers, fetcher, self._worker_init_fn)
+        pool, self._idle_pool = self._idle_pool, None
+        if pool is None or not pool.is_intact():
+            pool = WorkerPool(self._context or multiprocessing, self.num_workers, fetcher, self._worker_init_fn)
         in_good_order = False
         try:
-            yield from crew.epoch(tasks, seeds, self._prefetch_factor, self._in_order, self._timeout)
+            yield from pool.epoch(tasks, seeds, self._prefetch_factor, self._in_order, self._timeout)
             in_good_order = True
         except GeneratorExit:
             in_good_order = True
             raise
         finally:
-            if in_good_order and self._persistent_workers and self._resting_crew is None:
-                self._resting_crew = crew
+            if in_good_order and self._persistent_workers and self._idle_pool is None:
+                self._idle_pool = pool
             else:
-                crew.dismiss()
+                pool.shut_down()
 
 
 def _shuffled(order: np.ndarray[Any, Any]) -> Iterator[int]:
@@ -164,9 +185,9 @@ def _fetch_here(fetcher: Fetcher, tasks: Iterator[Any]) -> Iterator[Any]:
 
 
 def _pinned_copy(batch: Any) -> Any:
-    packed = packing.pack(batch, elements_only=True)
+    packed = packing.pack(batch, packing.ELEMENTS_ONLY)
     if not packed.leaves or OnGpu in map(type, packed.leaves):
         return batch
-    value, copies = sharing.put(stores.current(), packed.leaves, Naming(), copy=True)
-    pinning.pin_whole(value)
+    value, copies = sharing.put(stores.current(), packed.leaves, copy=True)
+    gpu.pin_whole(value)
     return packing.unpack(packed.type, copies, packed.pickle)

@@ -18,9 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._objects.carried import Carried
 from shmarray._os import fork, native, sockets, tracking
-from shmarray.data import _shipping
+from shmarray._pickling import adapters
+from shmarray._pickling.exceptions import RemoteError
+from shmarray._transport import messages
 from shmarray.data._fetching import Exhausted, Fetcher
 
 # Each message is its length and a pickle. An answer has its outcome between them.
@@ -48,7 +49,14 @@ _info: WorkerInfo | None = None
 
 
 def get_worker_info() -> WorkerInfo | None:
-    """In a worker of `data.DataLoader`: its `id`, `num_workers`, `seed` for this epoch, and `dataset`. Else None."""
+    """In a worker of `data.DataLoader`, return its `id`, `num_workers`, `seed` for this epoch, and `dataset`.
+
+    In any other process, return None. It takes no arguments and raises nothing.
+
+    Example:
+        >>> sa.data.get_worker_info() is None
+        True
+    """
     return _info
 
 
@@ -63,7 +71,7 @@ def run(
         tracking.track(channel := sockets.Socket(fileno=os.dup(connection.fileno())))
     # Whatever default timeout the program has set for sockets.
     channel.setblocking(True)
-    _shipping.become_worker(store)
+    messages.become_worker(store)
     native.thread.start_new_thread(_leave_after_hangup, (channel.fileno(),))
     fetch: Callable[[Any], Any] | None = None
     with contextlib.closing(channel), open(channel.fileno(), "rb", closefd=False) as tasks:
@@ -75,18 +83,15 @@ def run(
                     if seed is not None:
                         _info, fetch = WorkerInfo(number, count, seed, fetcher.dataset), None
                         _seed(seed)
-                        if (torchs := sys.modules.get("torch.utils.data._utils.worker")) is not None:
-                            # Or a data set that is split by torch's `get_worker_info` would come whole from each.
-                            vars(torchs)["_worker_info"] = _info
                         if init is not None:
                             init(number)
                             init = None
                     fetch = fetch or fetcher.start_epoch()
-                    outcome, answer = Outcome.BATCH, pickle.dumps(_shipping.Shipment(fetch(indices), fetcher.pinned), 5)
+                    outcome, answer = Outcome.BATCH, pickle.dumps(messages.Message(fetch(indices), fetcher.pinned), 5)
                 except Exhausted:
                     outcome, answer = Outcome.EXHAUSTED, b""
                 except Exception as error:
-                    outcome, answer = Outcome.ERROR, pickle.dumps(Carried(error))
+                    outcome, answer = Outcome.ERROR, pickle.dumps(RemoteError(error))
                 channel.sendall(ANSWER_HEADER.pack(len(answer), outcome) + answer, socket.MSG_NOSIGNAL)
         except ConnectionError:
             pass
@@ -95,10 +100,10 @@ def run(
 def _seed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    if (torch := sys.modules.get("torch")) is not None:
-        torch.manual_seed(seed)
-        # Its thread pool does not survive a fork.
-        torch.set_num_threads(1)
+    if sys.modules.get("torch") is not None:
+        adapters.library("torch").seed_worker(seed)
+        # Otherwise each worker would give all of a data set that splits itself by torch's `get_worker_info`.
+        adapters.library("torch_loader").set_worker_info(_info)
 
 
 def _leave_after_hangup(fd: int) -> None:

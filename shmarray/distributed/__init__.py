@@ -1,6 +1,6 @@
 """One load for each job and one copy for each host, over `torch.distributed`."""
 
-from shmarray._objects import extras as _extras
+from shmarray import _extras
 
 _extras.require("torch")
 

@@ -5,19 +5,14 @@ import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import torch.distributed as dist
-
+from shmarray._api import Keep, arguments, finding
 from shmarray._arrays import places
-from shmarray._client import attachment, creation
-from shmarray._client import store as stores
+from shmarray._client import Mapping, Mode, Store, attachment, creation, store as stores
 from shmarray._client.creation import Naming
-from shmarray._client.mapping import Mapping, Mode
-from shmarray._client.store import Store
 from shmarray._errors import MismatchError
-from shmarray._objects import arguments, finding, values
-from shmarray._objects.arguments import Keep
+from shmarray._interop import torch_distributed
 from shmarray._os import procfs
-from shmarray._store import protocol
+from shmarray._pickling import values
 from shmarray._store.descriptor import Descriptor
 from shmarray.distributed import _replicas
 from shmarray.distributed._ranks import RankError, Ranks
@@ -34,12 +29,23 @@ def get_or_create(
     keep: Keep = False,
     mode: Mode = "r+",
 ) -> T:
-    """As `shmarray.get_or_create`, called by every rank of `group`, on any number of hosts.
+    """As `shmarray.get_or_create`, for the ranks of a job on any number of hosts. Every rank must call it.
 
-    One rank runs `factory()`, unless some host has the value already. One rank for each store that lacks it receives
-    the bytes, and the rest attach. If a rank raises or dies, all the others raise.
+    One rank runs `factory()`, unless some host has the value already. Each other host gets one copy.
+
+    Args:
+        name, factory, version, keep, mode: As for `shmarray.get_or_create`, and the same on every rank.
+        group: A process group. None is the default one. If there is none, this is the local call.
+
+    Raises:
+        RuntimeError: Another rank died. An exception on any rank is raised on all.
+        MismatchError: The hosts have different versions, and none was asked for.
+
+    Example:
+        >>> sa.distributed.get_or_create("features", lambda: np.ones(2), version="1").tolist()
+        [1.0, 1.0]
     """
-    if not dist.is_available() or not dist.is_initialized():
+    if not torch_distributed.has_group():
         return finding.get_or_create(name, factory, version=version, keep=keep, mode=mode)
     ranks, rank = Ranks(group), _Rank(name, version, keep, mode)
     try:
@@ -57,11 +63,11 @@ def get_or_create(
             chain = [source, *receivers.values()]
             originals = ranks.each(lambda: rank.offer() if ranks.own == source else [])[source]
             ranks.each(lambda: rank.allocate(originals) if ranks.own in chain[1:] else None)
-            # Not as a step: a rank that left it early would wait for an answer from one that waits for its chunks.
+            # Not inside `each`: a rank that failed early would wait there for one that still waits for its chunks.
             lost = ranks.relay(_replicas.chunks(rank.segments), chain) if ranks.own in chain else None
             if reason := next(filter(None, ranks.each(lambda: lost)), None):
                 raise RankError(reason)
-            # Only now: a rank relays on after it has lost its source, so the next cannot tell by itself.
+            # Names appear only now, because a rank that lost its source has still passed on chunks of wrong data.
             reports = ranks.each(lambda: rank.publish() if ranks.own in chain[1:] else rank.report())
         here = reports[ranks.own].store
         segment = next(report.found for report in reports if report.store == here and report.found)
@@ -100,8 +106,8 @@ class _Rank:
         arguments.naming(self._name, self._keep)
         arguments.check_version(self._version)
         arguments.check_mode(self._mode)
-        found = attachment.by_name(stores.current(), protocol.Find(self._name), "r+", 0.0)
-        if isinstance(found, Mapping) and self._version in (None, found.descriptor.version):
+        found = attachment.by_name(stores.current(), self._name, "r+")
+        if found is not None and self._version in (None, found.descriptor.version):
             self._value = found
         return self.report()
 

@@ -9,46 +9,34 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
-from shmarray._arrays import copying
-from shmarray._arrays.layout import Array
-from shmarray._arrays.memories import device_of
+from shmarray._arrays import Array, device_of
 from shmarray._errors import Error
-from shmarray._objects.carried import Carried
+from shmarray._gpu import interface as gpu
+from shmarray._interop.torch_distributed import Group
+from shmarray._pickling.exceptions import RemoteError
 
 T = TypeVar("T")
-
-# Apart from the user's own sends.
-_TAG = 0x5A4D
 
 
 class RankError(Error, RuntimeError):
     """Another rank died, or raised."""
 
 
-class Ranks:
-    def __init__(self, group: Any) -> None:
-        self._group: Any = group or dist.group.WORLD
-        self.own, self.count = dist.get_rank(group), dist.get_world_size(group)
-        if self.own < 0:
-            raise ValueError(f"rank {dist.get_rank()} is not in that group")
-        self._device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-
+class Ranks(Group):
     def each(self, step: Callable[[], T]) -> list[T]:
         """Every rank's result of `step`. If it raises on any, it raises on all."""
         try:
             outcome: Any = step()
         except BaseException as error:
             try:
-                self._gather(Carried(error))
+                self._gather(RemoteError(error))
             except RankError:
                 pass
             raise
         outcomes = self._gather(outcome)
         for rank, outcome in enumerate(outcomes):
-            if isinstance(outcome, Carried):
+            if isinstance(outcome, RemoteError):
                 raise outcome.rebuild(RankError, f"on rank {rank}")
         return outcomes
 
@@ -61,10 +49,10 @@ class Ranks:
         for chunk in chunks:
             landing = chunk if device_of(chunk) is None else np.empty(len(chunk), np.uint8)
             steps = [
-                (landing is not chunk and place == 0, copying.copy, landing, chunk),
+                (landing is not chunk and place == 0, gpu.copy, landing, chunk),
                 (place > 0, self._receive, landing, chain[place - 1]),
                 (place < len(chain) - 1, self._send, landing, chain[(place + 1) % len(chain)]),
-                (landing is not chunk and place > 0, copying.copy, chunk, landing),
+                (landing is not chunk and place > 0, gpu.copy, chunk, landing),
             ]
             for applies, step, *arguments in steps:
                 try:
@@ -84,7 +72,7 @@ class Ranks:
             try:
                 outcomes.append(self._receive_object(rank))
             except RankError as error:
-                outcomes.append(Carried(error))
+                outcomes.append(RemoteError(error))
         for rank in range(1, self.count):
             try:
                 self._send_object(outcomes, rank)
@@ -103,17 +91,13 @@ class Ranks:
         return pickle.loads(data.data)
 
     def _send(self, array: Array, rank: int) -> None:
-        self._move(dist.send, torch.from_numpy(array).to(self._device), rank)
+        self._move(self.send, array, rank)
 
     def _receive(self, array: Array, rank: int) -> None:
-        target = torch.from_numpy(array)
-        landing = target if self._device == "cpu" else torch.empty_like(target, device=self._device)
-        self._move(dist.recv, landing, rank)
-        if landing is not target:
-            target.copy_(landing)
+        self._move(self.receive, array, rank)
 
-    def _move(self, operation: Any, tensor: torch.Tensor, rank: int) -> None:
+    def _move(self, operation: Callable[[Array, int], None], array: Array, rank: int) -> None:
         try:
-            operation(tensor, dist.get_global_rank(self._group, rank), self._group, _TAG)
+            operation(array, rank)
         except RuntimeError as error:
             raise RankError(f"rank {rank} died, or did not answer within the group's timeout: {error}") from None

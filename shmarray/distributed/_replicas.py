@@ -1,4 +1,4 @@
-"""A stored value as bytes, and its likeness in another store."""
+"""A stored value as bytes, and its copy in another store."""
 
 import os
 import time
@@ -6,13 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from shmarray._arrays import memories
-from shmarray._arrays.layout import Array
-from shmarray._client import attachment, creation, gpus
-from shmarray._client.creation import Naming
-from shmarray._client.mapping import Mapping
-from shmarray._client.store import Store
-from shmarray._os import cuda_driver
+from shmarray._arrays import Array, memories
+from shmarray._client import Mapping, Store, attachment, creation
+from shmarray._gpu import interface as gpu
 from shmarray._store.descriptor import Descriptor
 
 _CHUNK = 32 << 20
@@ -24,7 +20,7 @@ def require_copyable(memories: Iterable[Mapping]) -> None:
 
 
 def segments_of(value: Mapping) -> list[Mapping]:
-    """Those that it refers to, and then its own. Not as "r", which shows this process's private writes."""
+    """The segments that it refers to, and then its own. Mode "r" would show this process's private writes."""
     parts = [attachment.by_id(value.store, part, "r+", through_hold=True) for part in value.descriptor.refers]
     require_copyable(parts)
     return [*parts, value]
@@ -34,17 +30,16 @@ def allocate(store: Store, originals: list[Descriptor], made: list[Mapping]) -> 
     """Add to `made` segments like those, with no name yet. What was on a GPU goes to this process's current one."""
     for original in originals:
         descriptor = msgspec.structs.replace(original, created=time.time(), creator=os.getpid(), refers=(), gpus=())
-        if original.gpu is not None:
-            descriptor.gpu = gpus.describe(cuda_driver.current_device())
+        backing = gpu.backing(None if original.gpu is None else gpu.resolve("cuda"))
         if original is originals[-1]:
             descriptor.refers = tuple(part.id for part in made)
             descriptor.gpus = tuple(part.descriptor.gpu for part in made if part.descriptor.gpu)
-        made.append(creation.create(store, descriptor, Naming(), (), id, zeroed=original.adopts)[0])
+        made.append(creation.allocate(store, descriptor, backing, zeroed=original.adopts).mapping)
 
 
 def chunks(segments: list[Mapping]) -> Iterator[Array]:
     for segment in segments:
         # A sparse.Matrix's index names segments of its own store, and is left empty.
         size = 0 if segment.descriptor.adopts else segment.descriptor.size
-        data = memories.bytes_at(segment.address, size, segment, segment.gpu.device if segment.gpu else None)
+        data = memories.bytes_at(segment.address, size, segment, segment.backing.device)
         yield from (data[start : start + _CHUNK] for start in range(0, size, _CHUNK))

@@ -14,7 +14,7 @@ import numpy as np
 
 import shmarray as sa
 from shmarray._client import attachment, connection, store
-from shmarray._objects import values
+from shmarray._pickling import values
 from shmarray._store import descriptor, protocol, trailer
 from tests.compat import samples
 from tests.support import entries, run, stop_daemon, store_path

@@ -4,8 +4,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import shmarray as sa
 from tests.support import MIB, kill_daemon

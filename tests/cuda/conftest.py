@@ -13,7 +13,7 @@ import pytest
 from tests import cuda_standin
 from tests.support import ROOT, run
 
-COUNT_GPUS = "from shmarray._os import cuda_driver; print(len(cuda_driver.uuids()))"
+COUNT_GPUS = "from shmarray._gpu import driver; print(len(driver.uuids()))"
 
 
 @functools.cache

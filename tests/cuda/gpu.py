@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from shmarray._os import cuda_driver
-from shmarray._os.cuda_driver import call, using
+from shmarray._gpu import driver
+from shmarray._gpu.driver import call, using
 from tests.support import Peer, wait_until
 
 IS_STANDIN = "STANDIN_DIR" in os.environ
@@ -31,9 +31,9 @@ def main():
         for each in _peers:
             each.kill()
     gc.collect()
-    if IS_STANDIN and cuda_driver.is_started():
+    if IS_STANDIN and driver.is_started():
         wait_until(lambda: not standin().standin_live(), "everything of the driver's to be released")
-        wait_until(lambda: not any(map(used_bytes, range(len(cuda_driver.uuids())))), "the device memory to return")
+        wait_until(lambda: not any(map(used_bytes, range(len(driver.uuids())))), "the device memory to return")
 
 
 def standin():

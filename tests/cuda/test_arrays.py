@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import shmarray as sa
-from shmarray._os.cuda_driver import call, close_classic, open_classic, using
+from shmarray._gpu.driver import call, close_classic, open_classic, using
 from tests.cuda import gpu
 from tests.cuda.gpu import host, new_peer, new_stream, queue_copy, queue_fill, setting, stalled, used_bytes
 from tests.support import MIB, ROOT, PeerError, cli, has_exited, kill, kill_daemon, python, wait_until

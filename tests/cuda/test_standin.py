@@ -10,16 +10,16 @@ from tests.cuda.gpu import new_peer, setting
 pytestmark = pytest.mark.standin
 
 PENDING = "a = sa.zeros(9, 'u1', device='cuda'); queue_fill(a, 1, new_stream())"
-NO_WAIT = "cuda_driver.wait_for_device = lambda device: None"
+NO_WAIT = "driver.wait_for_device = lambda device: None"
 PINNED = "a, b = sa.pin(np.ones(9)), sa.empty(9, device='cuda'); queue_copy(b.data.ptr, a.ctypes.data, 9, 0)"
-EXPORTED = "address, handle, _ = cuda_driver.export_classic(0, 1); new_peer()(f'cuda_driver.open_classic(0, {handle})')"
+EXPORTED = "address, handle, _ = driver.export_classic(0, 1); new_peer()(f'driver.open_classic(0, {handle})')"
 
 
 def test_a_missing_wait_reads_stale_data():
     peer = new_peer()
-    peer(f"{PENDING}; wait = cuda_driver.wait_for_device; {NO_WAIT}")
+    peer(f"{PENDING}; wait = driver.wait_for_device; {NO_WAIT}")
     assert peer("host(a).tolist()") == [0] * 9
-    peer("cuda_driver.wait_for_device = wait")
+    peer("driver.wait_for_device = wait")
     assert peer("host(a).tolist()") == [1] * 9
 
 
@@ -28,8 +28,8 @@ def test_a_missing_wait_reads_stale_data():
     [
         (f"{PENDING}; {NO_WAIT}; del a; sa.names()", "unmap with work pending"),
         (f"{PINNED}; {NO_WAIT}; sa.unpin(a)", "unregister with work pending"),
-        (f"{EXPORTED}; cuda_driver.free_classic(0, address)", "free before close"),
-        ("d = cuda_driver.api(); os.fork() and (os.wait(), os.abort()); d.cuDeviceGetCount()", "use after fork"),
+        (f"{EXPORTED}; driver.free_classic(0, address)", "free before close"),
+        ("d = driver.api(); os.fork() and (os.wait(), os.abort()); d.cuDeviceGetCount()", "use after fork"),
     ],
 )
 def test_what_is_undefined_aborts(code, violation):
@@ -43,5 +43,5 @@ def test_what_is_undefined_aborts(code, violation):
 
 def test_it_counts_what_is_not_released():
     peer = new_peer()
-    peer("a = sa.empty(1, device='cuda'); event = cuda_driver.event_after(0, 0)")
+    peer("a = sa.empty(1, device='cuda'); event = driver.event_after(0, 0)")
     assert peer("standin().standin_live(), used_bytes()") == (2, 2 << 20)

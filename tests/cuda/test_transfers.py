@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from shmarray._client import releaser
+from shmarray._gpu import release
 from tests.cuda.gpu import finish, host, new_stream, queue_copy, queue_fill, setting, stalled, standin
 from tests.data.datasets import WIDTH, Rows
 from tests.support import wait_until
@@ -166,7 +166,7 @@ def test_slots_are_pinned_once(old_driver, starved):
     resume = threading.Event()
     if starved:
         # The thread that waits for events gets no turn, as on a busy machine.
-        releaser._events.items.put(types.SimpleNamespace(wait=lambda: resume.wait(60), destroy=lambda: None))
+        release._events.items.put(types.SimpleNamespace(wait=lambda: resume.wait(60), destroy=lambda: None))
     stream, out = new_stream(), sa.empty((200, WIDTH), "f4", device="cuda")
     for number, batch in enumerate(sa.data.DataLoader(Rows(200), num_workers=1, pin_memory=True)):
         queue_copy(out[number].data.ptr, address(batch), 4 * WIDTH, stream)
@@ -211,3 +211,11 @@ def test_files_go_to_and_from_a_gpu_through_the_host():
     assert (sa.info("x").device, loaded["fortran"].strides) == ("cuda:0", (8, 24))
     sa.save(again := io.BytesIO(), loaded)
     assert all(np.array_equal(array, arrays[key]) for key, array in np.load(io.BytesIO(again.getvalue())).items())
+
+
+def test_the_docstrings_examples_that_need_a_gpu_are_true():
+    from tests.test_docstrings import NEEDING_A_GPU, check_example
+
+    assert len(NEEDING_A_GPU) >= 6
+    for path in NEEDING_A_GPU:
+        check_example(path)

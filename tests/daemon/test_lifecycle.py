@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import shmarray as sa
-from shmarray._client import connection
+from shmarray._client import exchange
 from tests.support import cli, frozen, has_exited, open_files, python, start_daemon, stop_daemon, store_path, wait_until
 
 
@@ -97,7 +97,7 @@ def test_run_serves_in_the_foreground_and_logs_there(stop):
 def test_a_stopped_daemon_is_an_error_not_a_hang(monkeypatch):
     held = sa.zeros(1)
     with frozen(sa.stats().daemon_pid), monkeypatch.context() as patch:
-        patch.setattr(connection, "DEADLINE_SECONDS", 0.2)
+        patch.setattr(exchange, "DEADLINE_SECONDS", 0.2)
         for call in (lambda: sa.zeros(1), lambda: sa.attach("x", timeout=None), sa.stats):
             with pytest.raises(sa.DaemonError, match="did not answer"):
                 call()

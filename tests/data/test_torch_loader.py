@@ -205,3 +205,18 @@ def test_the_numpy_loader_serves_data_sets_that_were_written_for_torch():
     assert len(list(sa.data.DataLoader(Stream(), num_workers=2))) == 3 + 7
     (batch,) = sa.data.DataLoader(torch.ones(2, 3, dtype=torch.bfloat16), 2)
     assert (str(batch.dtype), batch.shape) == ("bfloat16", (2, 3))
+
+
+def test_only_torchs_engine_gets_anything_but_a_batch_from_collate_fn():
+    seen = sa.zeros(2, int)
+
+    def in_worker(_):
+        seen[0] = loader.collate_fn([1, 2]).sum()
+        seen[1] = sum(batch.sum() for batch in sa.torch.DataLoader(data.get_worker_info().dataset, 2))
+
+    def _worker_loop():
+        return (lambda: loader.collate_fn([1, 2]))()
+
+    loader = sa.torch.DataLoader(range(4), 2, num_workers=1, worker_init_fn=in_worker, multiprocessing_context="fork")
+    assert ([batch.tolist() for batch in loader], seen.tolist()) == ([[0, 1], [2, 3]], [3, 6])
+    assert _worker_loop().tolist() == [1, 2]

@@ -30,6 +30,9 @@ CALLS = {
     "fork": "os.waitpid(os.fork() or os._exit(not all(map(is_intact, files))), 0)[1] == 0",
     "another store": "os.environ.update(SHMARRAY_STORE='other') or sa.zeros(1).size",
     "exit": "True",
+    "lock again": "sa.lock('held', timeout=60).__enter__() is None",
+    "another epoch": "len(list(loader)) == 4",
+    "drop a loader": "globals().pop('loader') is not None",
 }
 
 
@@ -42,11 +45,13 @@ def test_after_closerange_calls_work_and_the_programs_files_are_left_alone(tmp_p
         warnings.simplefilter("ignore")
         array, vector, held = sa.full(1, 1, name="x"), sa.Vector(int), sa.lock("held")
         held.__enter__()
+        loader = sa.data.DataLoader(range(4), num_workers=2, persistent_workers=True, multiprocessing_context="fork")
+        list(loader)
         os.closerange(3, 4096)
         # The C library writes these out after Python has freed its objects, so a stray close at exit shows too.
         libc = ctypes.CDLL(None)
         libc.fopen.restype = ctypes.c_void_p
-        streams = [ctypes.c_void_p(libc.fopen(b"%d" % index, b"w+")) for index in range(12)]
+        streams = [ctypes.c_void_p(libc.fopen(b"%d" % index, b"w+")) for index in range(20)]
         [libc.fputs(b"whole", stream) for stream in streams]
         files = list(enumerate(map(libc.fileno, streams)))
 
@@ -59,7 +64,23 @@ def test_after_closerange_calls_work_and_the_programs_files_are_left_alone(tmp_p
         """,
         cwd=tmp_path,
     )
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 12
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"] * 20
+
+
+def test_files_that_get_the_inodes_of_a_deleted_store_are_left_alone(tmp_path):
+    python(
+        """
+        import subprocess
+        os.environ["SHMARRAY_DIR"] = os.getcwd()
+        stop = lambda: subprocess.run([sys.executable, "-m", "shmarray", "daemon", "stop"], stdout=subprocess.DEVNULL)
+        sa.zeros(1), stop()
+        os.closerange(3, 4096)
+        files = [os.open(str(index), os.O_CREAT | os.O_WRONLY, 0o600) for index in range(20)]
+        sa.zeros(1), stop()
+        assert all(os.path.samestat(os.fstat(fd), os.stat(str(index))) for index, fd in enumerate(files))
+        """,
+        cwd=tmp_path,
+    )
 
 
 def test_any_one_descriptor_may_be_taken_over(tmp_path):

@@ -32,6 +32,11 @@ import shmarray as sa  # noqa: E402
 # A wait for a name that only another green thread will make.
 waiter = spawn(sa.attach, "x", timeout=None)
 switch(0)
+# A forked child inherits that green thread, and must survive it.
+if not (child := os.fork()):
+    switch(0.01)
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
 made = sa.share(np.arange(3 << 20), name="x")
 assert np.array_equal(result(waiter), np.arange(3 << 20))
 
@@ -78,11 +83,11 @@ class Gated:
 
 def open_gate():
     wanted.wait()
-    # gevent also runs this in each worker as that exits.
-    return sa.get_or_create("gate", lambda: np.full(1, os.getpid()))
+    # gevent may also run this in a forked worker.
+    return os.getpid() == consumer and sa.full(1, consumer, name="gate")
 
 
-wanted = threading.Event()
+wanted, consumer = threading.Event(), os.getpid()
 opener = spawn(open_gate)
 switch(0)
 batches = iter(sa.data.DataLoader(Gated(), num_workers=2, multiprocessing_context="fork"))

@@ -10,7 +10,7 @@ import pytest
 import shmarray as sa
 from shmarray._os import limits
 from shmarray._store.directory import Directory
-from shmarrayd.lapses import Lapses
+from shmarrayd.expiry import HoldExpiry
 from shmarrayd.loop import Loop
 from shmarrayd.pool import Pool
 from shmarrayd.segments import Segments
@@ -285,7 +285,7 @@ def review_later():
     directory = Directory(str(store_path()))
     with directory.open("daemon.lock") as lock:
         long_ago = dict.fromkeys(entries("holds"), -math.inf)
-        return Lapses(Segments(directory, Pool(Loop(), directory)), lock.fileno(), long_ago).review().released
+        return HoldExpiry(Segments(directory, Pool(Loop(), directory)), lock.fileno(), long_ago).review().released
 
 
 def test_twenty_thousand_arrays_live_under_64_descriptors():

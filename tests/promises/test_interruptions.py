@@ -90,7 +90,7 @@ def test_a_signal_handler_that_would_wait_for_its_own_thread_raises():
                 print(error)
 
         def strike(frame, event, function):
-            if event == "c_return" and function.__name__ == "fcntl":
+            if event == "c_return" and frame.f_code.co_name == "wait_for_lock" and function.__name__ == "fcntl":
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGUSR1)
 
@@ -100,6 +100,26 @@ def test_a_signal_handler_that_would_wait_for_its_own_thread_raises():
         print(vector.array().tolist())
     """)
     assert printed.endswith("waiting for it would never end\n[0, 1]")
+
+
+def test_get_or_create_in_a_signal_handler_never_waits_for_its_own_thread():
+    outcomes = set()
+
+    def handler(*_):
+        try:
+            outcomes.add(sa.get_or_create("x", lambda: sa.full(1, 1), timeout=60).item())
+        except RuntimeError as error:
+            outcomes.add(type(error).__name__)
+
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    for moment in range(0, 10_000, 3):
+        struck = strike_at(moment, "Handler")
+        assert sa.get_or_create("x", lambda: sa.full(1, 1))[0] == 1
+        sys.setprofile(None)
+        if not struck:
+            break
+    signal.signal(signal.SIGUSR1, earlier)
+    assert outcomes == {1, "DeadlockError"}
 
 
 def test_a_batch_that_one_thread_receives_as_another_forks_is_never_overwritten():

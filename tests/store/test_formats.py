@@ -1,8 +1,7 @@
 """The parsers of everything that is stored or sent."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import shmarray as sa
 from shmarray._os.files import new_memfd

@@ -1,0 +1,85 @@
+"""When a hold expires."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shmarray._os import locks, procfs
+from shmarray._store import holds
+from shmarray._store.directory import HOLDS
+from shmarrayd.segments import Segments
+
+# After a ticket's sender and the sender's parents have exited: time for a receiver that is still starting.
+TICKET_GRACE = 5.0
+# In another PID namespace, a parent that never used the store cannot be seen at all.
+UNSEEN_TICKET_GRACE = 60.0
+_UNSEEN_SENDER_POLL = 1.0
+
+
+class Review(NamedTuple):
+    # Segments that lost a hold.
+    released: set[str]
+    # Review again when one of these pids exits, or at this monotonic time.
+    senders: set[int]
+    due: float
+
+
+class HoldExpiry:
+    def __init__(self, segments: Segments, daemon_lock: int, orphaned_at: dict[str, float]) -> None:
+        """`orphaned_at` remembers, between reviews, when each ticket was found with all those processes gone."""
+        self._segments = segments
+        self._daemon_lock = daemon_lock
+        self._pid_namespace = procfs.pid_namespace() if procfs.shows_own_pids() else None
+        self._orphaned_at = orphaned_at
+
+    def review(self) -> Review:
+        """Remove the holds that have expired."""
+        directory, now = self._segments.directory, time.monotonic()
+        released: set[str] = set()
+        senders: set[int] = set()
+        orphaned_at: dict[str, float] = {}
+        due = math.inf
+        start_time = functools.cache(procfs.start_time)
+        for entry in directory.entries(HOLDS):
+            segment, hold = holds.parse(entry)
+            expires_at = math.inf
+            if segment not in self._segments.sizes:
+                expires_at = now
+            elif isinstance(hold, holds.PartOf):
+                expires_at = math.inf if hold.whole in self._segments.sizes else now
+            elif isinstance(hold, holds.Linger):
+                if idle_since := self._segments.judge(segment, start_clock=True).idle_since:
+                    expires_at = idle_since + hold.seconds
+            elif isinstance(hold, holds.Ticket):
+                if sender := self._visible_sender(hold, start_time):
+                    senders.add(sender)
+                elif self._has_unseen_sender(hold):
+                    due = min(due, now + _UNSEEN_SENDER_POLL)
+                else:
+                    orphaned_at[entry] = self._orphaned_at.get(entry, now)
+                    visible = hold.pid_namespace == self._pid_namespace
+                    expires_at = orphaned_at[entry] + (TICKET_GRACE if visible else UNSEEN_TICKET_GRACE)
+            if expires_at <= now:
+                directory.remove(f"holds/{entry}")
+                released.add(segment)
+            else:
+                due = min(due, expires_at)
+        self._orphaned_at.clear()
+        self._orphaned_at.update(orphaned_at)
+        return Review(released, senders, due)
+
+    def _visible_sender(self, ticket: holds.Ticket, start_time: Callable[[int], int | None]) -> int | None:
+        if ticket.pid_namespace == self._pid_namespace:
+            for pid, started in ticket.senders:
+                actual = start_time(pid)
+                if actual is not None and started in (actual, 0):
+                    return pid
+        return None
+
+    def _has_unseen_sender(self, ticket: holds.Ticket) -> bool:
+        return any(
+            locks.probe(self._daemon_lock, holds.presence_byte(ticket.pid_namespace, pid)) != locks.NONE
+            for pid, _ in ticket.senders
+        )

@@ -1,0 +1,48 @@
+"""Memory that has no path: memfds, for when /dev/shm is short or absent. It lasts only as long as the daemon.
+
+Such a segment's entry under segments/ is an empty file, there for its name and its holds. The data, the
+trailer and the holders' locks are all on the memfd.
+"""
+
+import os
+
+from shmarray._os.files import File, Open, new_memfd
+from shmarray._store import holds
+from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
+
+
+def new_memory() -> File:
+    # The kernel does not count memfd_create's own file as open, which would spoil the pool's proof.
+    with new_memfd(b"shmarray") as original:
+        os.fchmod(original.fileno(), 0o600)
+        return reopen(original, "r+")
+
+
+def path_of(memory: Open) -> str:
+    return f"/proc/self/fd/{memory.fileno()}"
+
+
+def reopen(memory: Open, mode: str) -> File:
+    """Another open file of the same memory, with locks of its own."""
+    return File(path_of(memory), mode)
+
+
+def forget(directory: Directory) -> int:
+    """Remove every trace of the memfds of a daemon that is gone or going, and return how many segments it had."""
+    lost = {
+        segment
+        for segment in directory.entries(SEGMENTS)
+        if not os.stat(f"segments/{segment}", dir_fd=directory.fd).st_size
+    }
+    if not lost:
+        return 0
+    links = {entry: holds.parse(entry) for entry in directory.entries(HOLDS)}
+    stale = {entry: hold for entry, (segment, hold) in links.items() if segment in lost}
+    # A value with a lost part is no longer whole, so it loses its name too.
+    broken = lost | {hold.whole for hold in stale.values() if isinstance(hold, holds.PartOf)}
+    for name in directory.names():
+        if directory.resolve(name) in broken:
+            directory.remove(name_path(name))
+    for entry in (*(f"holds/{entry}" for entry in stale), *(f"segments/{segment}" for segment in lost)):
+        directory.remove(entry)
+    return len(lost)

@@ -1,0 +1,5 @@
+"""The public calls. Each checks its arguments and calls down."""
+
+# Other libraries' adapters must be in place before any value is made or attached.
+import shmarray._interop  # noqa: F401
+from shmarray._api.arguments import Keep as Keep

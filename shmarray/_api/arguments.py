@@ -1,0 +1,59 @@
+"""Checks of the arguments that many calls share."""
+
+import math
+import numbers
+from datetime import timedelta
+
+from shmarray._client.creation import UNNAMED, Naming
+from shmarray._store import names
+
+Keep = bool | timedelta
+
+
+def naming(name: str | None, keep: Keep, replace: bool = False) -> Naming:
+    if name is None and keep is False and not replace:
+        return UNNAMED
+    seconds = keep_seconds(keep)
+    if name is not None:
+        names.encode(name)
+    elif keep is not False:
+        raise ValueError("keep needs a name: without one, nobody could find or unlink what was kept")
+    elif replace:
+        raise ValueError("replace needs a name")
+    return Naming(name, seconds, bool(replace))
+
+
+def keep_seconds(keep: Keep) -> float:
+    if isinstance(keep, bool):
+        return math.inf if keep else 0.0
+    if not isinstance(keep, timedelta):
+        raise TypeError(f"keep must be False, True or a datetime.timedelta, not {keep!r}")
+    if keep < timedelta(0):
+        raise ValueError(f"keep cannot be negative: {keep!r}")
+    return keep.total_seconds()
+
+
+def keep_from_seconds(seconds: float) -> Keep:
+    if seconds in (0.0, math.inf):
+        return seconds > 0
+    return timedelta.max if seconds >= timedelta.max.total_seconds() else timedelta(seconds=seconds)
+
+
+def timeout_seconds(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if type(timeout) is not int and not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be 0 or more, or None to wait for ever, not {timeout!r}")
+    return float(timeout)
+
+
+def check_mode(mode: str) -> None:
+    if mode not in ("r+", "r", "c"):
+        raise ValueError(f"mode must be 'r+', 'r' or 'c', not {mode!r}")
+
+
+def check_version(version: str | None) -> None:
+    if version is not None and not isinstance(version, str):
+        raise TypeError(f"version must be a string, not {type(version).__name__}")

@@ -1,0 +1,269 @@
+"""New shared arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmarray._api import Keep, arguments
+from shmarray._api.finding import attach
+from shmarray._arrays import Array, OnGpu, ShapeLike, device_of, dtypes, layout
+from shmarray._arrays.table import Table
+from shmarray._client import store as stores
+from shmarray._errors import MismatchError
+from shmarray._gpu import interface as gpu
+from shmarray._pickling import adapters, making
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+S = TypeVar("S", bound=np.generic)
+Order = Literal["C", "F"]
+Cpu = Literal["cpu"]
+
+
+class Options(TypedDict, total=False):
+    """For the overloads, which promise a NumPy array only on the host."""
+
+    name: str | None
+    order: Order
+    dims: Iterable[str] | None
+    keep: Keep
+
+
+def new(
+    shape: ShapeLike,
+    dtype: object,
+    fill: Array | Literal["zeros"] | None,
+    device: object,
+    classic: bool = False,
+    **options: Unpack[Options],
+) -> Any:
+    naming, ordinal = arguments.naming(options["name"], options["keep"]), gpu.resolve(device)
+    if classic and ordinal is None:
+        raise ValueError("a classic handle is for a GPU's memory, and the device is 'cpu'")
+    if (order := options.get("order", "C")) not in ("C", "F"):
+        raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+    element, lanes = dtypes.resolve(dtype)
+    if ordinal is not None:
+        adapters.library("cupy").require_dtype(element)
+        fill = np.zeros((), element) if isinstance(fill, str) else fill
+    entry = layout.packed_entry(layout.integers(shape, "shape") + lanes, element, order == "F", options.get("dims"))
+    table = Table(gpu.backing(ordinal, classic=classic))
+    table.add_room(entry, math.prod(entry.shape) * element.itemsize)
+    if isinstance(fill, np.ndarray):
+        try:
+            table.copies[0] = np.broadcast_to(fill.squeeze(tuple(range(fill.ndim - len(entry.shape)))), entry.shape)
+        except ValueError:
+            raise ValueError(f"a fill_value of shape {fill.shape} cannot fill {entry.shape}") from None
+    return making.make(stores.current(), table, table.describe(), naming, zeroed=isinstance(fill, str))[1]
+
+
+@overload
+def empty(shape: ShapeLike, dtype: type[S] | np.dtype[S], *, device: Cpu = ..., **o: Unpack[Options]) -> NDArray[S]: ...
+@overload
+def empty(shape: ShapeLike, dtype: object = ..., *, device: Cpu = ..., **o: Unpack[Options]) -> NDArray[Any]: ...
+@overload
+def empty(shape: ShapeLike, dtype: object = ..., *, device: object, **o: Unpack[Options]) -> Any: ...
+def empty(
+    shape: ShapeLike,
+    dtype: object = float,
+    *,
+    name: str | None = None,
+    device: object = "cpu",
+    order: Order = "C",
+    dims: Iterable[str] | None = None,
+    keep: Keep = False,
+) -> Any:
+    """Make a shared array whose contents are unspecified.
+
+    The name appears at once. To publish the array only when it is filled, leave `name` out, and call
+    `share(a, name=...)` afterwards.
+
+    Args:
+        shape: A length, or one for each axis.
+        dtype: Any fixed-size NumPy dtype, "bfloat16", a torch dtype, or lanes such as "float32x4".
+        name: What other processes pass to `attach`. Without one, they can only be sent the array.
+        device: "cpu", "cuda" or "cuda:N". On a GPU the result is a CuPy array.
+        order: "C" or "F", as in NumPy.
+        dims: A name for each axis, which `info` gives back.
+        keep: How long the name outlives the last view: False, a `timedelta`, or True for until `unlink`.
+
+    Raises:
+        ExistsError: The name is in use.
+        StoreFullError: There is no room.
+
+    Example:
+        >>> a = sa.empty((2, 3), np.float32, name="scratch")
+        >>> sa.attach("scratch").shape
+        (2, 3)
+    """
+    return new(shape, dtype, None, device, name=name, order=order, dims=dims, keep=keep)
+
+
+@overload
+def zeros(shape: ShapeLike, dtype: type[S] | np.dtype[S], *, device: Cpu = ..., **o: Unpack[Options]) -> NDArray[S]: ...
+@overload
+def zeros(shape: ShapeLike, dtype: object = ..., *, device: Cpu = ..., **o: Unpack[Options]) -> NDArray[Any]: ...
+@overload
+def zeros(shape: ShapeLike, dtype: object = ..., *, device: object, **o: Unpack[Options]) -> Any: ...
+def zeros(
+    shape: ShapeLike,
+    dtype: object = float,
+    *,
+    name: str | None = None,
+    device: object = "cpu",
+    order: Order = "C",
+    dims: Iterable[str] | None = None,
+    keep: Keep = False,
+) -> Any:
+    """Make a shared array that is filled with zeros.
+
+    Args:
+        shape: A length, or one for each axis.
+        dtype: Any fixed-size NumPy dtype, "bfloat16", a torch dtype, or lanes such as "float32x4".
+        name: What other processes pass to `attach`. Without one, they can only be sent the array.
+        device: "cpu", "cuda" or "cuda:N". On a GPU the result is a CuPy array.
+        order: "C" or "F", as in NumPy.
+        dims: A name for each axis, which `info` gives back.
+        keep: How long the name outlives the last view: False, a `timedelta`, or True for until `unlink`.
+
+    Raises:
+        ExistsError: The name is in use.
+        StoreFullError: There is no room.
+
+    Example:
+        >>> sa.zeros(3, int).tolist()
+        [0, 0, 0]
+    """
+    return new(shape, dtype, "zeros", device, name=name, order=order, dims=dims, keep=keep)
+
+
+@overload
+def full(
+    shape: ShapeLike, fill_value: object, dtype: type[S], *, device: Cpu = ..., **o: Unpack[Options]
+) -> NDArray[S]: ...
+@overload
+def full(
+    shape: ShapeLike, fill_value: object, dtype: object = ..., *, device: object = ..., **o: Unpack[Options]
+) -> Any: ...
+def full(
+    shape: ShapeLike,
+    fill_value: object,
+    dtype: object = None,
+    *,
+    name: str | None = None,
+    device: object = "cpu",
+    order: Order = "C",
+    dims: Iterable[str] | None = None,
+    keep: Keep = False,
+) -> Any:
+    """Make a shared array that is filled with `fill_value` before its name appears.
+
+    Args:
+        fill_value: A scalar, or an array that can be broadcast to `shape`. Its dtype is the default.
+        shape: A length, or one for each axis.
+        dtype: Any fixed-size NumPy dtype, "bfloat16", a torch dtype, or lanes such as "float32x4".
+        name: What other processes pass to `attach`. Without one, they can only be sent the array.
+        device: "cpu", "cuda" or "cuda:N". On a GPU the result is a CuPy array.
+        order: "C" or "F", as in NumPy.
+        dims: A name for each axis, which `info` gives back.
+        keep: How long the name outlives the last view: False, a `timedelta`, or True for until `unlink`.
+
+    Raises:
+        ExistsError: The name is in use.
+        StoreFullError: There is no room.
+
+    Example:
+        >>> sa.full(2, 7).tolist()
+        [7, 7]
+    """
+    fill = np.asarray(fill_value, None if dtype is None else dtypes.resolve(dtype)[0])
+    return new(
+        shape, fill.dtype if dtype is None else dtype, fill, device, name=name, order=order, dims=dims, keep=keep
+    )
+
+
+def empty_like(
+    a: object,
+    dtype: object = None,
+    *,
+    name: str | None = None,
+    device: object = None,
+    order: Order | None = None,
+    dims: Iterable[str] | None = None,
+    keep: Keep = False,
+) -> Any:
+    """Make a shared array with the shape of `a`, whose contents are unspecified.
+
+    Args:
+        a: An array or a tensor. The result is a NumPy or CuPy array either way.
+        dtype, device, order: As for `empty`. None takes that of `a`.
+        name, dims, keep: As for `empty`.
+
+    Raises:
+        ExistsError: The name is in use.
+        StoreFullError: There is no room.
+
+    Example:
+        >>> sa.empty_like(np.ones((2, 3), "f4")).dtype
+        dtype('float32')
+    """
+    model = adapters.from_user(a if hasattr(a, "shape") and hasattr(a, "dtype") else np.asarray(a))
+    is_array = isinstance(model, np.ndarray)
+    if order is None:
+        order = "F" if is_array and layout.is_fortran(model) else "C"
+    if device is None:
+        device = gpu.label(device_of(model)) if is_array else getattr(model, "device", "cpu")
+    dtype = model.dtype if dtype is None else dtype
+    return new(model.shape, dtype, None, device, name=name, order=order, dims=dims, keep=keep)
+
+
+def empty_shared(
+    name: str,
+    shape: ShapeLike,
+    dtype: object,
+    device: object = "cpu",
+    create: bool = True,
+    *,
+    timeout: float | None = 0,
+) -> Any:
+    """DGL's `EmptyShared`: create the named array, or with `create=False` attach it and check it.
+
+    Args:
+        name, shape, dtype, device: As for `empty`.
+        create: Whether to make the array, rather than attach it.
+        timeout: When attaching, the seconds to wait for the name. None waits for ever.
+
+    Raises:
+        ExistsError: It is to be created, and the name is in use.
+        NotFoundError: It is to be attached, and nothing has the name.
+        MismatchError: The stored array has another shape, dtype or device.
+
+    Example:
+        >>> made = sa.empty_shared("features", (4, 2), "f4")
+        >>> np.shares_memory(made, sa.empty_shared("features", (4, 2), "f4", create=False))
+        True
+    """
+    if name is None:
+        raise TypeError("empty_shared needs a name; `empty` makes an array without one")
+    if create:
+        return empty(shape, dtype, name=name, device=device)
+    ordinal = gpu.resolve(device)
+    element, lanes = dtypes.resolve(dtype)
+    wanted = layout.integers(shape, "shape") + lanes
+    found = attach(name, timeout=timeout)
+    array, actual = adapters.from_user(found), f"a {type(found).__name__}"
+    if type(array) in (np.ndarray, OnGpu):
+        if (array.shape, array.dtype, device_of(array)) == (wanted, element, ordinal):
+            return found
+        actual = f"{array.dtype} {array.shape} on {gpu.label(device_of(array))}"
+    # The traceback keeps this frame, which must not keep the array.
+    del found, array
+    raise MismatchError(
+        f"{name!r} is {actual}, not {element} {wanted} on {gpu.label(ordinal)}; `attach` takes it as it is"
+    )

@@ -1,0 +1,123 @@
+"""The calls that may wait: `attach`, `get_or_create` and `lock`."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from shmarray._api import Keep, arguments
+from shmarray._client import Mode, attachment, store as stores
+from shmarray._client.value_lock import ValueLock
+from shmarray._errors import NotFoundError, WaitTimeoutError
+from shmarray._pickling import building, values
+from shmarray._store import names
+
+T = TypeVar("T")
+
+
+def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0, newer_than: object = None) -> Any:
+    """Return the value under `name`, without copying its arrays.
+
+    Args:
+        name: The name that the value was given.
+        mode: "r+" shares writes with every process, "r" is read-only, and "c" keeps writes private.
+        timeout: The seconds to wait for the name. None waits for ever.
+        newer_than: An object that you hold, or an `Info.id`. Only a value that has replaced that one is returned.
+
+    Raises:
+        NotFoundError: There is no such value, and `timeout` is 0.
+        WaitTimeoutError: There was none within `timeout`.
+
+    Example:
+        >>> held = sa.full(2, 7, name="x")
+        >>> sa.attach("x", mode="r").tolist()
+        [7, 7]
+    """
+    if mode != "r+":
+        arguments.check_mode(mode)
+    seconds, store = 0.0 if timeout == 0 else arguments.timeout_seconds(timeout), stores.current()
+    old = None if newer_than is None else _id_of(newer_than)
+    if (found := attachment.by_name(store, name, mode, seconds and time.monotonic() + seconds, old)) is not None:
+        return values.rebuild(found)
+    what = f"no {'newer ' * bool(old)}value"
+    if seconds:
+        raise WaitTimeoutError(f"{what} was named {name!r} in the store {store.label} within {seconds:g} s")
+    if old:
+        raise NotFoundError(f"{what} is named {name!r} in the store {store.label}; pass a `timeout` to wait for one")
+    raise attachment.not_found(store, name)
+
+
+def _id_of(held: object) -> str:
+    if isinstance(held, str):
+        if not re.fullmatch("[0-9a-f]{32}", held):
+            raise ValueError(f"newer_than must be a held object or an Info.id, not {held[:80]!r}")
+        return held
+    return values.value_of(held).id
+
+
+def get_or_create(
+    name: str,
+    factory: Callable[[], T],
+    *,
+    version: str | None = None,
+    keep: Keep = False,
+    mode: Mode = "r+",
+    timeout: float | None = None,
+) -> T:
+    """Attach `name`. If there is no such value, exactly one of the callers runs `factory()` and shares the result.
+
+    The other callers wait. If that one dies or raises, one of them takes over.
+
+    Args:
+        name: The name of the value.
+        factory: A function with no arguments that returns anything that `share` takes.
+        version: If it is given, a stored value of any other version is built again and replaced.
+        keep: As for `share`.
+        mode: As for `attach`.
+        timeout: The seconds to wait for another caller's factory. None waits for ever.
+
+    Raises:
+        WaitTimeoutError: Another caller was still building after `timeout`. With 0, it is `NotFoundError`.
+        RuntimeError: The factory asked for its own name.
+
+    Example:
+        >>> table = sa.get_or_create("table", lambda: np.arange(3), version="1")
+        >>> sa.get_or_create("table", lambda: 1 / 0, version="1").tolist()
+        [0, 1, 2]
+    """
+    naming = arguments.naming(name, keep)
+    names.encode(name)
+    arguments.check_version(version)
+    arguments.check_mode(mode)
+    if not callable(factory):
+        raise TypeError(f"factory must be a function that makes the value, not {type(factory).__name__}")
+    seconds = arguments.timeout_seconds(timeout)
+    found: T = building.get_or_build(stores.current(), name, naming.keep, factory, version, mode, seconds)
+    return found
+
+
+def lock(name_or_array: object, *, timeout: float | None = None) -> AbstractContextManager[None]:
+    """Return a context manager that locks a name or a shared array, across processes and threads.
+
+    The lock is released if its owner is killed, and a forked child does not inherit it.
+
+    Args:
+        name_or_array: A name need not exist. If it does, its lock and that of its array exclude each other.
+        timeout: The seconds to wait. None waits for ever.
+
+    Raises:
+        WaitTimeoutError: The lock was still taken after `timeout`.
+        RuntimeError: This thread holds the lock already.
+
+    Example:
+        >>> counter = sa.zeros(1, int)
+        >>> with sa.lock(counter):
+        ...     counter += 1
+    """
+    seconds = arguments.timeout_seconds(timeout)
+    if isinstance(name_or_array, str):
+        names.encode(name_or_array)
+        return ValueLock(stores.current(), name_or_array, seconds)
+    value = values.value_of(name_or_array)
+    return ValueLock(value.store, value, seconds)

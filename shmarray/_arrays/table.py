@@ -1,0 +1,81 @@
+"""The plan of a new segment: where each array will lie, and what is to be copied there."""
+
+import os
+import time
+
+from shmarray._arrays import Array, OnGpu, dtypes, layout
+from shmarray._arrays.places import Place
+from shmarray._client import Mapping
+from shmarray._client.backings import Backing
+from shmarray._client.backings.shared_memory import SHARED_MEMORY
+from shmarray._client.pages import Piece
+from shmarray._store.descriptor import ARRAY, CUDA, ArrayEntry, Descriptor
+
+
+class Table:
+    def __init__(self, backing: Backing = SHARED_MEMORY) -> None:
+        self.backing = backing
+        self.entries: list[ArrayEntry] = []
+        # The bytes of the new segment, and of all the arrays, those in other segments too.
+        self.size = self.nbytes = 0
+        # Contiguous sources, which are copied as plain bytes while the pages are committed.
+        self.pieces: list[Piece] = []
+        # By index: the other sources, which are copied afterwards.
+        self.copies: dict[int, Array] = {}
+        # By index: the arrays that stay in another segment, and whether each may be written to.
+        self.references: dict[int, tuple[Mapping, bool]] = {}
+        # By id: those other segments, each with its index in `Descriptor.refers`.
+        self.parts: dict[str, tuple[int, Mapping]] = {}
+
+    def add(self, array: Array, *, keep_strides: bool = False) -> None:
+        """Plan a copy. With `keep_strides`, an array without gaps keeps its layout, such as torch's channels-last."""
+        shape, strides, size, flags = array.shape, array.strides, array.nbytes, array.flags
+        self.nbytes += size
+        if keep_strides and (span := layout.extent(shape, strides, array.itemsize)[1]) <= size:
+            size, contiguous = span, True
+        else:
+            strides, contiguous = layout.packed_strides(shape, array.itemsize, flags.fnc), flags.forc
+        offset = 0
+        if size and contiguous and self.backing.device is None and type(array) is not OnGpu:
+            offset = self.add_bytes(array, size)
+        elif size:
+            offset, self.copies[len(self.entries)] = self._reserve(size), array
+        self.entries.append(ArrayEntry(dtypes.encode(array.dtype), shape, strides, offset))
+
+    def add_room(self, entry: ArrayEntry, size: int) -> None:
+        """Plan an array that the caller fills."""
+        entry.offset = self._reserve(size) if size else 0
+        self.nbytes += size
+        self.entries.append(entry)
+
+    def add_reference(self, array: Array, place: Place) -> None:
+        """Plan an array that is in the store already."""
+        entry = place.entry(array)
+        entry.segment = self.parts.setdefault(place.memory.id, (len(self.parts), place.memory))[0]
+        self.references[len(self.entries)] = place.memory, array.flags.writeable
+        self.nbytes += array.nbytes
+        self.entries.append(entry)
+
+    def add_bytes(self, array: Array, size: int) -> int:
+        offset = self._reserve(size)
+        self.pieces.append(Piece(offset, layout.address_of(array), size, array))
+        return offset
+
+    def describe(self, type_name: str = ARRAY) -> Descriptor:
+        descriptor = Descriptor(type_name, self.size, self.nbytes, self.entries, time.time(), os.getpid())
+        if self.parts:
+            descriptor.refers = tuple(self.parts)
+            descriptor.growing = tuple(part.id for _, part in self.parts.values() if part.descriptor.grows)
+            descriptor.gpus = tuple(part.descriptor.gpu for _, part in self.parts.values() if part.descriptor.gpu)
+            descriptor.needs = (CUDA,) * bool(descriptor.gpus)
+        return descriptor
+
+    def _reserve(self, size: int) -> int:
+        offset = self.size + -self.size % self.backing.alignment
+        self.size = offset + size
+        return offset
+
+
+def describe_bytes(size: int) -> Descriptor:
+    """For a segment whose bytes only other values or messages give a meaning."""
+    return Descriptor(ARRAY, size, size, [ArrayEntry("|u1", (size,), (1,))], time.time(), os.getpid())

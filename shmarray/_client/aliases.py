@@ -1,0 +1,46 @@
+"""Aliases: named values that this process published over memory that it already had.
+
+The name of an alias lives as long as that memory does here, even if the caller drops what `share` returned. So the
+memory's mapping keeps the alias's mapping, until the name is removed.
+"""
+
+import weakref
+
+from shmarray._client import Mapping, Store
+from shmarray._os import fork
+
+# By store and name: the value's id, and the mappings that own it.
+_published: dict[tuple[Store, str], tuple[str, list[weakref.ref[Mapping]]]] = {}
+_clean_at = 8
+
+
+def add(name: str, value: Mapping, memories: list[Mapping]) -> None:
+    with fork.guard:
+        if len(_published) >= _clean_at:
+            _release_lost_names()
+        release(value.store, name)
+        _published[value.store, name] = value.id, list(map(weakref.ref, memories))
+        for memory in memories:
+            if memory.aliases is None:
+                memory.aliases = {}
+            memory.aliases[name] = value
+
+
+def release(store: Store, name: str, unless: str | None = None) -> None:
+    """Call it when the name is removed, or given to the value whose id is `unless`."""
+    with fork.guard:
+        segment, memories = _published.get((store, name), (unless, ()))
+        if segment != unless:
+            for reference in memories:
+                if (memory := reference()) is not None and memory.aliases:
+                    memory.aliases.pop(name, None)
+            _published.pop((store, name), None)
+
+
+def _release_lost_names() -> None:
+    """Other processes may have unlinked or replaced a name without telling this one."""
+    global _clean_at
+    for store, name in list(_published):
+        directory = store.opened()
+        release(store, name, unless=directory.resolve(name) if directory else None)
+    _clean_at = 2 * len(_published) + 8

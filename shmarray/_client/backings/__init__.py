@@ -1,0 +1,61 @@
+"""Backings: the places where a value's bytes can live.
+
+To add one, write a subclass of `Backing` in a file of its own, give `Descriptor` a field that says where the bytes
+are, and `register` the subclass under that field's name. Names, holders and freeing need no change, because every
+value has an entry under segments/ wherever its bytes are.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shmarray._client import Mapping, Mode, Store
+from shmarray._client.connection import Answer
+from shmarray._client.pages import Piece
+from shmarray._os import File
+from shmarray._store import protocol
+from shmarray._store.descriptor import Descriptor
+
+
+class Draft(NamedTuple):
+    """A new segment that is held and committed, and has no name yet."""
+
+    mapping: Mapping
+    file: File
+
+
+class Backing(abc.ABC):
+    # The GPU that has the bytes, or None if the host can read them.
+    device: int | None = None
+    # Each array begins at a multiple of this.
+    alignment = 64
+
+    def describe(self, descriptor: Descriptor) -> None:  # noqa: B027
+        """Write in a new value's descriptor what `attach` will need."""
+
+    @abc.abstractmethod
+    def allocate(
+        self, store: Store, request: protocol.Create, descriptor: Descriptor, trailer: bytes, pieces: Sequence[Piece]
+    ) -> Draft:
+        """Get the segment from the daemon, commit its memory, copy `pieces` in, and write the trailer."""
+
+    @abc.abstractmethod
+    def attach(
+        self, store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, answer: Answer | None
+    ) -> Mapping:
+        """Map a segment that is held through `fd`. `answer` is the daemon's, if the file came from it."""
+
+
+# By the field of `Descriptor` that is set for its values. None is for the values that have no such field.
+_registered: dict[str | None, Backing] = {}
+
+
+def register(field: str | None, backing: Backing) -> None:
+    _registered[field] = backing
+
+
+def of(descriptor: Descriptor) -> Backing:
+    for field in _registered:
+        if field is not None and getattr(descriptor, field) is not None:
+            return _registered[field]
+    return _registered[None]

@@ -1,0 +1,114 @@
+"""The usual backing: a file in /dev/shm, or a memfd when /dev/shm has no room.
+
+The daemon chooses between the two. Both are committed and mapped in the same way.
+"""
+
+import contextlib
+import errno
+import mmap
+from collections.abc import Sequence
+
+from shmarray._client import Mapping, Mode, Store, backings, mapping as mappings, pages
+from shmarray._client.backings import Backing, Draft
+from shmarray._client.connection import Answer, ask
+from shmarray._errors import StoreFullError
+from shmarray._os import limits, memory
+from shmarray._os.files import NO_ROOM, write_all
+from shmarray._store import protocol, sizes
+from shmarray._store.descriptor import Descriptor
+
+_LEFT_FOR_PYTHON = 16 << 20
+_WORTH_MEASURING = 32 << 20
+
+# Bytes that this process has asked for since it last looked at how much memory is left.
+_unmeasured = 0
+
+
+class SharedMemory(Backing):
+    def allocate(
+        self,
+        store: Store,
+        request: protocol.Create,
+        descriptor: Descriptor,
+        trailer: bytes,
+        pieces: Sequence[pages.Piece],
+    ) -> Draft:
+        committed = memory.PAGE if descriptor.grows else descriptor.size
+        if descriptor.grows:
+            request.charge, request.reusable = 2 * memory.PAGE, 0
+        elif committed >= protocol.SMALLEST_REUSED:
+            request.cgroup = limits.cgroup_identity()
+        while True:
+            reply, (file,) = ask(store, request)
+            assert isinstance(reply, protocol.Held)
+            # Measured only now, because pages from the warm pool need no more memory. If there is too little,
+            # we ask again with that figure, and the daemon writes the error.
+            if request.room is None and not descriptor.grows:
+                request.room = _room_if_short(store, request.size - reply.warm)
+                if request.room is not None and request.room < request.size - reply.warm:
+                    file.close()
+                    continue
+            try:
+                mapping = self.attach(store, reply.id, descriptor, "r+", file.fileno(), None)
+                pages.commit(file, mapping, 0, committed, pieces, reply.warm)
+                write_all(file.fileno(), trailer, descriptor.size)
+                return Draft(mapping, file)
+            except OSError as error:
+                file.close()
+                if error.errno not in NO_ROOM:
+                    raise
+                if request.overflow or error.errno == errno.EFBIG:
+                    advice = "; see `ulimit -f`" * (error.errno == errno.EFBIG)
+                    raise StoreFullError(
+                        f"the kernel refused {sizes.show(request.size)}: {error.strerror}{advice}"
+                    ) from None
+            # Another program took the room in /dev/shm first, so we ask for a memfd.
+            del mapping
+            request.overflow = True
+
+    def attach(
+        self, store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, answer: Answer | None
+    ) -> Mapping:
+        return mappings.register(mappings.map_file(fd, descriptor.size or 1, mode), store, segment, descriptor, self)
+
+
+SHARED_MEMORY = SharedMemory()
+backings.register(None, SHARED_MEMORY)
+
+
+def grow(mapping: Mapping, committed: int, wanted: int) -> int:
+    """Commit a growing segment up to at least `wanted` bytes, and return how far that is."""
+    wanted = memory.round_up(wanted, memory.HUGE_PAGE if wanted > memory.HUGE_PAGE else memory.PAGE)
+    room = _room_if_short(mapping.store, wanted - committed)
+    with ask(mapping.store, protocol.Grow(mapping.id, wanted + memory.PAGE, room))[1][0] as file:
+        try:
+            pages.commit_more(file, mapping, committed, wanted)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            # Give back what was got, and have the daemon count only what is left. gVisor cannot give it back,
+            # and the next growth then uses it.
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_REMOVE, mapping.start + committed, wanted - committed)
+            ask(mapping.store, protocol.Grow(mapping.id, committed + memory.PAGE))[1][0].close()
+            raise StoreFullError(
+                f"no room in {mapping.store.path!r} to grow to {sizes.show(wanted)}: {error.strerror}"
+            ) from None
+    return wanted
+
+
+def _room_if_short(store: Store, size: int) -> int | None:
+    """The pages are charged to this process's cgroup, which need not be the daemon's."""
+    global _unmeasured
+    _unmeasured += size
+    if _unmeasured < _WORTH_MEASURING:
+        return None
+    if size + _WORTH_MEASURING <= _room():
+        _unmeasured = 0
+        return None
+    ask(store, protocol.Status(make_room=True))
+    return _room()
+
+
+def _room() -> int:
+    return max(0, limits.available_memory() * 19 // 20 - _LEFT_FOR_PYTHON)

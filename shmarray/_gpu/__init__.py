@@ -1,0 +1,1 @@
+"""GPU memory, copies, pinning and release. Host code uses only `interface`."""

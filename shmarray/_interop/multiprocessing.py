@@ -1,0 +1,20 @@
+"""multiprocessing: its pickler sends shared arrays by reference."""
+
+import multiprocessing.context
+import multiprocessing.reduction
+from typing import Any
+
+from shmarray._interop import private
+from shmarray._pickling import transit
+
+transit.teach(multiprocessing.reduction.ForkingPickler)
+
+
+def reader_of(queue: object) -> Any:
+    """The `Connection` that a `Queue` reads from, or None."""
+    return private.find(queue, "_reader")
+
+
+def is_starting_process() -> bool:
+    """Whether the present pickle is for a child that is being spawned."""
+    return private.find(multiprocessing.context, "get_spawning_popen", lambda: None)() is not None

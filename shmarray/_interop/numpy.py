@@ -1,0 +1,24 @@
+"""NumPy's masked arrays, whose own pickling copies the data and the mask into bytes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.ma import MaskedArray, getmask
+
+from shmarray._interop import private
+from shmarray._pickling import Adapter, Options, adapters
+
+
+class _Masked(adapters.ArraySubclass):
+    def for_class(self, cls: type) -> Adapter:
+        return self if adapters.pickles_like(cls, MaskedArray) else adapters.AnyArray()
+
+    def take_apart(self, obj: Any, options: Options) -> Any:
+        # An unset fill value stays unset, because NumPy's default does not fit every dtype.
+        fill = None if private.find(obj, "_fill_value", np.nan) is None else obj.fill_value
+        # After the mask come dtype, copy, subok, ndmin, fill_value, keep_mask, hard_mask and shrink.
+        rest = None, False, True, 0, fill, True, obj.hardmask, False
+        return MaskedArray.__new__, (type(obj), obj.data, getmask(obj), *rest)
+
+
+adapters.register(MaskedArray, _Masked())

@@ -1,0 +1,109 @@
+"""The inside of torch's `DataLoader`. Without any of these private names, that part works as it does in stock torch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from shmarray._arrays import Array, dtypes
+from shmarray._interop import private, torch as tensors
+
+T = TypeVar("T")
+
+_CONTEXT = "_DataLoader__multiprocessing_context"
+_utils = private.find(torch.utils.data, "_utils")
+pin_batch = private.find(_utils, "pin_memory.pin_memory")
+
+
+class Loader(torch.utils.data.DataLoader[T]):
+    """A loader whose engine gets other attributes than its user sees."""
+
+    def _engine_attributes(self) -> dict[str, Any]:
+        return {}
+
+    def _engine_context(self, context: Any) -> Any:
+        return context
+
+    if private.find(torch.utils.data.DataLoader, "_get_iterator") is not None:
+
+        def _get_iterator(self) -> Any:
+            vars(copy := object.__new__(type(self))).update(vars(self), **self._engine_attributes())
+            # Not through the property, which takes only multiprocessing's own contexts.
+            if private.find(self, _CONTEXT, False) is not False:
+                vars(copy)[_CONTEXT] = self._engine_context(self.multiprocessing_context or torch.multiprocessing)
+            return super(Loader, copy)._get_iterator()
+
+
+def replace_collate_in_workers(replace: Callable[[Any], Any]) -> bool:
+    """Have each worker's engine use `replace(collate_fn)`. Other callers of `collate_fn` are not affected."""
+    kinds = private.find(torch.utils.data.dataloader, "_DatasetKind")
+    if (create := private.find(kinds, "create_fetcher")) is None:
+        return False
+
+    def create_fetcher(kind: Any, dataset: Any, batched: Any, collate_fn: Any, *rest: Any, **options: Any) -> Any:
+        # A loader that runs inside a worker's data set makes a fetcher too.
+        if (worker := torch.utils.data.get_worker_info()) is not None and worker.dataset is dataset:
+            collate_fn = replace(collate_fn)
+        return create(kind, dataset, batched, collate_fn, *rest, **options)
+
+    kinds.create_fetcher = staticmethod(create_fetcher)
+    return True
+
+
+def set_worker_info(info: object) -> None:
+    """Make torch's `get_worker_info` answer in a worker of another loader."""
+    if private.find(_utils, "worker._worker_info", False) is not False:
+        _utils.worker._worker_info = info
+
+
+def pin(batch: Any) -> Any:
+    """torch leaves alone what is pinned already, copies the other tensors, and calls a batch's own `pin_memory`."""
+    if not torch.cuda.is_available():
+        return batch
+    # Before this, torch reports that nothing is pinned.
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    return pin_batch(batch)
+
+
+def stack_with(
+    allocate: Callable[[tuple[int, ...], dtypes.DType], Array], stack: Callable[[Any], Array | None]
+) -> None:
+    """Make `default_collate` use these in all this process, so that a custom `collate_fn` which calls it gains too."""
+    functions = private.find(_utils, "collate.default_collate_fn_map", {})
+    for kind, name, ours in (
+        (torch.Tensor, "collate_tensor_fn", functools.partial(_stack_tensors, allocate)),
+        (np.ndarray, "collate_numpy_array_fn", functools.partial(_stack_arrays, stack)),
+        (int, "collate_int_fn", _stack_integers),
+    ):
+        if functions.get(kind) is (theirs := private.find(_utils, f"collate.{name}", False)):
+            functions[kind] = functools.partial(_try_first, ours, theirs)
+        elif kind is torch.Tensor:
+            # The user's own function for tensors must also get the arrays, which torch turns into tensors.
+            return
+
+
+def _try_first(ours: Callable[[Any], Any], theirs: Any, batch: Any, *, collate_fn_map: Any = None) -> Any:
+    return theirs(batch, collate_fn_map=collate_fn_map) if (stacked := ours(batch)) is None else stacked
+
+
+def _stack_tensors(allocate: Any, batch: Any) -> torch.Tensor | None:
+    first = batch[0]
+    if first.device.type != "cpu" or not tensors.is_plain(first.as_subclass(torch.Tensor).detach()):
+        return None
+    out = allocate((len(batch), *first.shape), dtypes.resolve(first.dtype)[0])
+    return torch.stack(batch, 0, out=first.new(tensors.tensor_of(out)))
+
+
+def _stack_arrays(stack: Any, batch: Any) -> torch.Tensor | None:
+    # torch would make a tensor of each sample first.
+    is_simple = batch[0].dtype.isbuiltin == 1 and batch[0].dtype.char in tensors.NUMPY_TYPES
+    return torch.from_numpy(stacked) if is_simple and (stacked := stack(batch)) is not None else None
+
+
+def _stack_integers(batch: Any) -> torch.Tensor | None:
+    try:
+        return torch.from_numpy(np.fromiter(batch, np.int64, len(batch))) if set(map(type, batch)) == {int} else None
+    except OverflowError:
+        return None

@@ -1,0 +1,219 @@
+"""Adapters: how the objects of one class give up their arrays.
+
+NumPy's own are here. Another library's are in its file under `_interop`, which registers them when that library is
+imported. An object with no adapter is pickled as usual, and the arrays inside it are still found.
+"""
+
+import copyreg
+import functools
+import importlib
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmarray._arrays import Array, OnGpu, dtypes, layout, places
+from shmarray._store.descriptor import ARRAY, TENSOR
+
+_DLPACK_HOST_DEVICES = (1, 3)
+
+
+class Options(NamedTuple):
+    # Whether an array may stay where it lies, rather than be copied.
+    can_refer: Callable[[Array], bool] = lambda _: True
+    # Whether a tensor, an Arrow array or a container is to come without the rest of the data that it is a part of.
+    elements_only: bool = False
+    # "cpu" or "cuda", if the arrays are to be moved there.
+    moving_to: str | None = None
+
+
+class Leaf(NamedTuple):
+    """An object that is stored as one entry of the table."""
+
+    # Objects with the same owner get the same entry, and `to_array(owner)` is called once.
+    owner: Any
+    to_array: Callable[[Any], Array]
+    # What to make of the array when it is read, as docs/format.md lists. If empty, it stays an array.
+    tag: tuple[object, ...] = ()
+
+
+class Adapter:
+    """Each method's default is "nothing special"."""
+
+    # ARRAY or TENSOR, for a class whose objects can each be one array.
+    stored_as: str | None = None
+    can_move_to_gpu = True
+
+    def for_class(self, cls: type) -> "Adapter":
+        """The adapter of `cls`, which is the class that this one was registered for or a subclass."""
+        return self
+
+    def array_of(self, obj: Any) -> Array | None:
+        """The one array over the object's own memory, for calls such as `copy_into`."""
+        return None
+
+    def bare(self, obj: Any) -> Array | None:
+        """The array to store for `share(obj)`, if no pickle is needed beside it."""
+        return None
+
+    def readable(self, obj: Any) -> Any:
+        """Something that `np.asarray` takes."""
+        return obj
+
+    def leaf(self, obj: Any, options: Options) -> Leaf | None:
+        return None
+
+    def take_apart(self, obj: Any, options: Options) -> Any:
+        """A pickle reduction that has plain arrays as arguments, for an object whose own would copy them.
+
+        Stored values name the function in it, so that must be a public one of its library, or one of `frozen`.
+        """
+        return NotImplemented
+
+    def send(self, obj: Any) -> Any:
+        """As `take_apart`, for a message, and only if the object has shared memory."""
+        return NotImplemented
+
+
+OTHER = Adapter()
+
+
+class _Adapters(dict[type, Adapter]):
+    def __missing__(self, cls: type) -> Adapter:
+        # Classes that are made on the fly must not pile up here.
+        if len(self) > 4096:
+            self.clear()
+        default = _DLPACK if hasattr(cls, "__dlpack__") else OTHER
+        found = self[cls] = next(filter(None, map(_registered.get, cls.__mro__)), default).for_class(cls)
+        return found
+
+
+ADAPTERS = _Adapters()
+_registered: dict[type, Adapter] = {}
+
+
+def register(cls: type, adapter: Adapter) -> None:
+    _registered[cls] = adapter
+    ADAPTERS.clear()
+
+
+@functools.cache
+def library(name: str) -> Any:
+    """A library's file under `_interop`, for reading a value that needs it. A missing library names its extra."""
+    return importlib.import_module(f"shmarray._interop.{name}")
+
+
+def array_of(obj: object, argument: str) -> Array:
+    if (array := ADAPTERS[type(obj)].array_of(obj)) is None:
+        raise TypeError(f"{argument} must be a NumPy array, a CuPy array or a tensor, not {type(obj).__name__}")
+    return array
+
+
+def is_tensor(obj: object) -> bool:
+    return ADAPTERS[type(obj)].stored_as == TENSOR
+
+
+def from_user(obj: Any) -> Any:
+    """Our kind of array for a CuPy array, and anything else as it is."""
+    return obj if is_tensor(obj) or (array := ADAPTERS[type(obj)].array_of(obj)) is None else array
+
+
+def for_user(array: Array) -> Any:
+    """A CuPy array if it is on a GPU."""
+    return library("cupy").from_array(array) if type(array) is OnGpu else array
+
+
+def readable(obj: Any) -> Any:
+    return ADAPTERS[type(obj)].readable(obj)
+
+
+def pickles_like(cls: type, base: type) -> bool:
+    """False for a subclass with pickling of its own, which may have state that only it knows."""
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+    return cls not in copyreg.dispatch_table and all(getattr(cls, h, None) == getattr(base, h, None) for h in hooks)
+
+
+class AnyArray(Adapter):
+    """A NumPy array of a class that must be pickled in its own way."""
+
+    def array_of(self, obj: Any) -> Array:
+        return obj  # type: ignore[no-any-return]
+
+
+class _PlainArray(AnyArray):
+    stored_as = ARRAY
+
+    def for_class(self, cls: type) -> Adapter:
+        if cls in (np.ndarray, np.memmap):
+            return self
+        return ArraySubclass() if pickles_like(cls, np.ndarray) else AnyArray()
+
+    def bare(self, obj: Any) -> Array | None:
+        if obj.dtype.isbuiltin != 1 or obj.dtype.hasobject:
+            try:
+                dtypes.encode(obj.dtype)
+            except TypeError:
+                return None
+        return np.asarray(obj) if obj.ndim <= layout.MAX_DIMENSIONS else None
+
+    def leaf(self, obj: Any, options: Options) -> Leaf | None:
+        return None if self.bare(obj) is None else Leaf(obj, np.asarray)
+
+
+class ArraySubclass(AnyArray):
+    can_move_to_gpu = False
+
+    def take_apart(self, obj: Any, options: Options) -> Any:
+        return np.ndarray.view, (np.asarray(obj), type(obj))
+
+    def send(self, obj: Any) -> Any:
+        return NotImplemented if places.locate(obj) is None else self.take_apart(obj, Options())
+
+
+class _Buffer(Adapter):
+    """What Arrow, and others that use pickle's protocol 5, hand over."""
+
+    can_move_to_gpu = False
+
+    def leaf(self, obj: pickle.PickleBuffer, options: Options) -> Leaf:
+        return Leaf(obj, lambda buffer: np.frombuffer(buffer.raw(), np.uint8), ("buffer", obj.raw().readonly))
+
+
+class DLPack(Adapter):
+    """Any other array that speaks DLPack. It comes back as NumPy's or CuPy's."""
+
+    stored_as = ARRAY
+
+    def bare(self, obj: Any) -> Array:
+        if hasattr(obj, "__dlpack_device__") and obj.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+            return library("cupy").from_dlpack(obj)  # type: ignore[no-any-return]
+        try:
+            return np.from_dlpack(obj)
+        except (BufferError, RuntimeError, TypeError):
+            # NumPy's side of DLPack has no bfloat16.
+            if hasattr(obj, "__array__"):
+                return np.asarray(obj)
+            raise
+
+    def leaf(self, obj: Any, options: Options) -> Leaf:
+        return Leaf(obj, self.bare)
+
+
+class _Container(Adapter):
+    """Ours. Each has a `_reduce_shared`, beside the `__reduce__` that stores its values."""
+
+    def for_class(self, cls: type) -> Adapter:
+        return self if cls.__module__.startswith("shmarray") else OTHER
+
+    def take_apart(self, obj: Any, options: Options) -> Any:
+        return NotImplemented if options.elements_only else obj._reduce_shared(options.can_refer)
+
+    def send(self, obj: Any) -> Any:
+        return self.take_apart(obj, Options())
+
+
+ARRAYS, GPU_ARRAYS, CONTAINERS, _DLPACK = _PlainArray(), AnyArray(), _Container(), DLPack()
+register(np.ndarray, ARRAYS)
+register(OnGpu, GPU_ARRAYS)
+register(pickle.PickleBuffer, _Buffer())

@@ -1,0 +1,30 @@
+"""An exception on its way to another process."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+
+from shmarray._pickling.frozen import pickled_as
+
+
+@pickled_as("_objects.carried.Carried")
+class RemoteError:
+    """This can always be unpickled, even if the exception inside cannot."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._text = "".join(traceback.format_exception(error))
+        try:
+            # An exit or a Ctrl-C is meant for its own process.
+            self._pickled = pickle.dumps(error) if isinstance(error, Exception) else b""
+        except Exception:
+            self._pickled = b""
+
+    def rebuild(self, kind: Callable[[str], Exception], where: str) -> Exception:
+        """The exception, with a `kind` that has its traceback as the cause. If it cannot be unpickled, the cause."""
+        cause = kind(f"{where}:\n{self._text}")
+        try:
+            error: Exception = pickle.loads(self._pickled)
+        except Exception:
+            return cause
+        error.__cause__ = cause
+        return error

@@ -1,0 +1,90 @@
+"""The one way to make a value: plan, allocate, fill, publish.
+
+The plan is a `Table`. `sharing` makes one from an object, and the constructors from a shape.
+"""
+
+import warnings
+import weakref
+from typing import Any
+
+from shmarray._arrays import Array, places
+from shmarray._arrays.table import Table
+from shmarray._client import Mapping, Store, aliases, creation
+from shmarray._client.creation import Naming
+from shmarray._errors import NotFoundError, PrivateCopyWarning
+from shmarray._gpu import interface as gpu
+from shmarray._pickling import packing, values
+from shmarray._store import sizes
+from shmarray._store.descriptor import Descriptor
+
+_ATTEMPTS = 3
+# Private bytes worth a warning, beyond an allowance for each array's key and place in the pickle.
+_LARGE_PRIVATE = 1 << 20
+_PRIVATE_FOR_EACH_ARRAY = 256
+
+
+def make(
+    store: Store, table: Table, descriptor: Descriptor, naming: Naming, *, zeroed: bool = False, depth: int = 1
+) -> tuple[Mapping, Any]:
+    """The stored value, and the object over it. `depth` counts our functions between the user's code and this one."""
+    attempts_left = _ATTEMPTS
+    while True:
+        value, file = draft = creation.allocate(store, descriptor, table.backing, naming, table.pieces, zeroed=zeroed)
+        with file:
+            if descriptor.pickle is None:
+                obj = packing.unpack(descriptor.type, fill(value, table), None)
+            else:
+                obj = _unpickle_and_measure(value, fill(value, table), naming, depth + 3)
+                creation.rewrite_trailer(draft, naming)
+        if naming.name is None:
+            return value, obj
+        try:
+            creation.publish(value, naming)
+        except NotFoundError:
+            # The segment was overflow or GPU memory, and the daemon died meanwhile.
+            del value, draft, obj
+            if not (attempts_left := attempts_left - 1):
+                raise
+            continue
+        if table.parts:
+            aliases.add(naming.name, value, [part for _, part in table.parts.values()])
+        return value, obj
+
+
+def fill(value: Mapping, table: Table) -> list[Array]:
+    """Make the table's arrays over a new segment, and copy in what `allocate` did not."""
+    leaves = []
+    for index, entry in enumerate(table.entries):
+        memory, writeable = table.references.get(index) or (value, True)
+        leaves.append(leaf := places.array_at(value, memory, entry))
+        if index in table.copies:
+            gpu.fill(leaf, table.copies[index])
+        elif not writeable:
+            leaf.flags.writeable = False
+    return leaves
+
+
+def _unpickle_and_measure(value: Mapping, leaves: list[Array], naming: Naming, stacklevel: int) -> Any:
+    """Rebuild the object, and see which arrays its classes copied on the way: nothing refers to those afterwards."""
+    descriptor, pickled, count = value.descriptor, values.pickle_of(value) or b"", len(leaves)
+    obj = packing.unpack(descriptor.type, leaves, pickled)
+    writable = [(weakref.ref(leaf), leaf.nbytes) for leaf in leaves if leaf.flags.writeable]
+    leaves.clear()
+    copied = [nbytes for reference, nbytes in writable if reference() is None]
+    if len(copied) == count and not naming.keep:
+        raise nothing_to_hold(descriptor.type, "copies its arrays when it is unpickled")
+    descriptor.private_nbytes = private = len(pickled) + sum(copied)
+    if private > _LARGE_PRIVATE + _PRIVATE_FOR_EACH_ARRAY * count:
+        cause = "Python objects such as strings, lists and object columns. Put those in arrays or a SharedList"
+        if 2 * sum(copied) > private:
+            cause = "arrays that its classes copy when unpickled"
+        message = f"each process gets its own copy of {sizes.show(private)} of this {type(obj).__name__}: {cause}"
+        warnings.warn(message, PrivateCopyWarning, stacklevel=stacklevel)
+    return obj
+
+
+def nothing_to_hold(type_name: str, reason: str) -> ValueError:
+    return ValueError(
+        f"this {type_name.rpartition('.')[2]} {reason}, so no view would hold it and it would vanish at once. "
+        "Give it a name and a `keep`"
+    )

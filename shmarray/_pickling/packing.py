@@ -1,0 +1,125 @@
+"""The one way to part an object from its arrays: a table of arrays, and a pickle that points into it.
+
+A persistent id is an index into the table, or a tuple that begins with what to make of that array.
+"""
+
+import copy
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from shmarray._arrays import Array, OnGpu, layout
+from shmarray._errors import CudaError, FormatError
+from shmarray._pickling import adapters
+from shmarray._pickling.adapters import ADAPTERS, OTHER, Adapter, Options
+from shmarray._store.descriptor import ARRAY, TENSOR
+
+ALIGNMENT = 64
+AS_IT_IS, ELEMENTS_ONLY = Options(), Options(elements_only=True)
+
+# Libraries whose objects would take the other device's arrays without complaint, and break later.
+_CANNOT_MOVE_TO = {"cuda": ("pandas", "pyarrow", "scipy", "shmarray"), "cpu": ("cupyx",)}
+
+
+class Packed(NamedTuple):
+    type: str
+    leaves: list[Array]
+    # None for a bare array or tensor.
+    pickle: bytes | None
+
+
+def pack(obj: object, options: Options = AS_IT_IS) -> Packed:
+    adapter = ADAPTERS[type(obj)]
+    if adapter.stored_as is not None and (array := adapter.bare(obj)) is not None:
+        return Packed(adapter.stored_as, [array], None)
+    packer = _Packer(file := io.BytesIO(), options)
+    packer.dump(obj)
+    return Packed(f"{type(obj).__module__}.{type(obj).__qualname__}", packer.leaves, file.getvalue())
+
+
+def private_copy(obj: Any) -> Any:
+    """A copy that has no array in common with `obj`. What cannot be pickled is returned as it is."""
+    try:
+        packed = pack(obj, ELEMENTS_ONLY)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return obj
+    if any(type(leaf) is OnGpu for leaf in packed.leaves):
+        return copy.deepcopy(obj)
+    return unpack(packed.type, list(map(layout.packed_copy, packed.leaves)), packed.pickle)
+
+
+def unpack(type_name: str, leaves: Sequence[Array], pickled: bytes | None, *, immutable: bool = False) -> Any:
+    """Tensors have no read-only flag, so those of something `immutable` are copies."""
+    if pickled is not None:
+        return _Unpacker(pickled, leaves, immutable).load()
+    if type_name == ARRAY and len(leaves) == 1:
+        return adapters.for_user(leaves[0])
+    if type_name == TENSOR and len(leaves) == 1:
+        return adapters.library("torch").tensor_of(layout.packed_copy(leaves[0]) if immutable else leaves[0])
+    raise FormatError(f"this release cannot read a stored {type_name!r}; upgrade shmarray")
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, options: Options) -> None:
+        super().__init__(file, protocol=5)
+        self.leaves: list[Array] = []
+        self._options = options
+        # By id. Each owner is kept, or its id might pass to another object.
+        self._seen: dict[int, tuple[int, object]] = {}
+
+    def persistent_id(self, obj: Any) -> object:
+        if (adapter := ADAPTERS[type(obj)]) is OTHER or (leaf := adapter.leaf(obj, self._options)) is None:
+            return None
+        owner, to_array, tag = leaf
+        if not adapter.can_move_to_gpu:
+            self._check_move(obj, adapter)
+        if id(owner) not in self._seen:
+            self._seen[id(owner)] = len(self.leaves), owner
+            self.leaves.append(to_array(owner))
+        index = self._seen[id(owner)][0]
+        return (tag[0], index, *tag[1:]) if tag else index
+
+    def reducer_override(self, obj: Any) -> Any:
+        adapter = ADAPTERS[type(obj)]
+        self._check_move(obj, adapter)
+        return adapter.take_apart(obj, self._options)
+
+    def _check_move(self, obj: object, adapter: Adapter) -> None:
+        if (to := self._options.moving_to) is not None and (
+            (to == "cuda" and not adapter.can_move_to_gpu)
+            or type(obj).__module__.partition(".")[0] in _CANNOT_MOVE_TO[to]
+        ):
+            raise CudaError(
+                f"a {type(obj).__name__} cannot be moved to {to!r}. "
+                "Share the arrays that are to move first, and then the whole without `device`"
+            )
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, pickled: bytes, leaves: Sequence[Array], immutable: bool) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._leaves = leaves
+        self._immutable = immutable
+        self._made: dict[int, object] = {}
+
+    def _make_once(self, index: int, make: Any) -> Any:
+        if index not in self._made:
+            self._made[index] = make(
+                layout.packed_copy(self._leaves[index]) if self._immutable else self._leaves[index]
+            )
+        return self._made[index]
+
+    def persistent_load(self, pid: Any) -> Any:
+        match pid:
+            case int():
+                return leaf if type(leaf := self._leaves[pid]) is not OnGpu else self._make_once(pid, adapters.for_user)
+            case ("buffer", index, readonly):
+                buffer = self._leaves[index].data
+                return buffer.toreadonly() if readonly else buffer
+            case ("tensor", index):
+                return self._make_once(index, adapters.library("torch").tensor_of)
+            case ("storage", index, dtype):
+                storage = self._make_once(index, adapters.library("torch").storage_of)
+                return storage if dtype is None else adapters.library("torch").typed_storage(storage, dtype)
+        raise FormatError(f"this release cannot read a stored {pid!r}; upgrade shmarray")

@@ -1,0 +1,122 @@
+"""Pickling shared arrays by reference. Each message has one ticket for each stored value that it mentions."""
+
+import os
+import pickle
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shmarray._arrays import Array, dtypes, places
+from shmarray._client import Mapping, store as stores, tickets
+from shmarray._errors import PrivateCopyWarning
+from shmarray._pickling import frozen, packing
+from shmarray._pickling.adapters import ADAPTERS, ARRAYS, CONTAINERS, GPU_ARRAYS, OTHER, Adapter
+
+_MESSAGE = "_shmarray_message"
+
+_warned_about: set[stores.Store] = set()
+
+
+class _Segments:
+    """Pickles as an array's two mappings. The pickler's memo then lets all arrays in them share one attach."""
+
+    def __init__(self, value: Mapping, memory: Mapping, ticket: str | None) -> None:
+        self.value, self.memory, self.ticket = value, memory, ticket
+
+    def __reduce__(self) -> Any:
+        memory = self.memory
+        return frozen.attach_segments, (memory.store.raw_path, self.value.id, memory.id, memory.mode, self.ticket)
+
+
+class Message:
+    """What one pickle refers to."""
+
+    def __init__(self, *, with_tickets: bool) -> None:
+        self._with_tickets = with_tickets
+        self.segments: dict[tuple[int, int], _Segments] = {}
+
+    def reduce(self, obj: Any, adapter: Adapter) -> Any:
+        """NotImplemented for whatever has no shared bytes, so that it is pickled as usual."""
+        if adapter is ARRAYS or adapter is GPU_ARRAYS:
+            return self._reduce_array(obj)
+        if adapter is CONTAINERS and stores.any_is_foreign():
+            found = map(places.locate, packing.pack(obj).leaves)
+            if not all(place is None or self._can_reach(place.value.store) for place in found):
+                return NotImplemented
+        return adapter.send(obj)
+
+    def withdraw(self) -> None:
+        for segments in self.segments.values():
+            if segments.ticket is not None:
+                tickets.redeem(segments.value.store, segments.ticket)
+
+    def _can_reach(self, store: stores.Store) -> bool:
+        """False, with one warning, if this process has become another user and so cannot make a ticket."""
+        if not (self._with_tickets and store.is_foreign()):
+            return True
+        if store not in _warned_about:
+            _warned_about.add(store)
+            warnings.warn(
+                f"this process now runs as uid {os.geteuid()}, and the store {store.path!r} is another user's. "
+                "Its arrays are sent as copies. Only processes of one user can send arrays by reference",
+                PrivateCopyWarning,
+                stacklevel=1,
+            )
+        return False
+
+    def _reduce_array(self, array: Array) -> Any:
+        place = places.locate_unmodified(array)
+        if place is None:
+            return NotImplemented
+        key = id(place.value), id(place.memory)
+        if key not in self.segments:
+            if not self._can_reach(place.value.store):
+                return NotImplemented
+            place.memory.note_export()
+            ticket = tickets.issue(place.value) if self._with_tickets else None
+            self.segments[key] = _Segments(place.value, place.memory, ticket)
+        layout = dtypes.encode(array.dtype), array.shape, array.strides, place.offset
+        return frozen.array_in, (self.segments[key], *layout, array.flags.writeable)
+
+
+def teach(pickler_class: Any) -> None:
+    """Make a pickler send shared arrays by reference.
+
+    We use `reducer_override`, because it sees subclasses, may decline, and outranks the reducers that torch registers.
+    """
+    if not isinstance(pickler_class, type) or not issubclass(pickler_class, pickle.Pickler):
+        return
+    if _MESSAGE in vars(pickler_class):
+        return
+    earlier: Callable[[Any, Any], Any] | None = getattr(pickler_class, "reducer_override", None)
+    plain_dump = pickler_class.dump
+    other, array, ndarray = OTHER, ARRAYS, np.ndarray
+
+    def reducer_override(pickler: Any, obj: Any) -> Any:
+        adapter = ADAPTERS[type(obj)]
+        # Private arrays, and views of them, are let through in the fewest steps.
+        if adapter is not other and (
+            adapter is not array
+            or ((base := obj.base) is not None and (type(base) is not ndarray or base.base is not None))
+        ):
+            if pickler._shmarray_message is None:
+                pickler._shmarray_message = Message(with_tickets=True)
+            if (reduced := pickler._shmarray_message.reduce(obj, adapter)) is not NotImplemented:
+                return reduced
+        return NotImplemented if earlier is None else earlier(pickler, obj)
+
+    def dump(pickler: Any, obj: Any) -> None:
+        try:
+            plain_dump(pickler, obj)
+        except BaseException:
+            # The message will never be sent, so nothing is in transit.
+            if pickler._shmarray_message is not None:
+                pickler._shmarray_message.withdraw()
+            raise
+        finally:
+            pickler._shmarray_message = None
+
+    for name, member in {_MESSAGE: None, "dump": dump, "reducer_override": reducer_override}.items():
+        setattr(pickler_class, name, member)

@@ -1,0 +1,65 @@
+"""From a stored value to its object, and from an object to the stored value that it belongs to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shmarray._arrays import Array, places
+from shmarray._client import Mapping, attachment
+from shmarray._errors import FormatError
+from shmarray._gpu import interface as _  # noqa: F401  It registers the backing that GPU values are attached with.
+from shmarray._pickling import packing
+from shmarray._store.descriptor import ArrayEntry
+
+
+def pickle_of(value: Mapping) -> bytes | None:
+    if value.descriptor.pickle is None:
+        return None
+    offset, size = value.descriptor.pickle
+    return value[value.start + offset : value.start + offset + size]
+
+
+def rebuild(value: Mapping) -> Any:
+    """The object that a mapped value stands for."""
+    stored, leaves = value.descriptor, []
+    parts: dict[int | None, Mapping] = {None: value}
+    for index, part in enumerate(stored.refers):
+        parts[index] = attachment.by_id(value.store, part, value.mode, through_hold=True)
+    for entry in stored.arrays:
+        if entry.segment not in parts:
+            raise FormatError("a stored array lies in a segment that its value does not refer to")
+        # No array is a view of another, because SciPy copies one whose base is much larger than itself.
+        leaves.append(places.array_at(value, parts[entry.segment], entry))
+    return packing.unpack(stored.type, leaves, stored.pickle and pickle_of(value))
+
+
+def arrays_in(obj: object) -> list[Array]:
+    """An object that cannot be pickled counts as having no arrays."""
+    try:
+        return packing.pack(obj).leaves
+    except Exception:
+        return []
+
+
+def value_of(obj: object) -> Mapping:
+    """The stored value that `obj` belongs to."""
+    found = {place.value.id: place.value for place in map(places.locate, arrays_in(obj)) if place is not None}
+    if not found:
+        raise ValueError(f"this {type(obj).__name__} is not in the store")
+    for value in found.values():
+        if found.keys() <= {value.id, *value.descriptor.refers}:
+            return value
+    raise ValueError(f"this {type(obj).__name__} has arrays of {len(found)} stored values; pass one of its arrays")
+
+
+def is_stored_as(value: Mapping, packed: packing.Packed, found: Sequence[places.Place | None]) -> bool:
+    """Whether rebuilding `value` would give just this object, whose leaves lie at `found`."""
+    stored = value.descriptor
+    if packed.pickle is None or packed.pickle != pickle_of(value) or len(found) != len(stored.arrays):
+        return False
+    for leaf, place, entry in zip(packed.leaves, found, stored.arrays, strict=True):
+        memory = value.id if entry.segment is None else stored.refers[entry.segment]
+        if place is None or (place.memory.id, place.memory.mode) != (memory, value.mode):
+            return False
+        if place.entry(leaf) != ArrayEntry(entry.dtype, entry.shape, entry.strides, entry.offset):
+            return False
+    return True

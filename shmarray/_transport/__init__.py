@@ -1,0 +1,1 @@
+"""Moving arrays from one process to another through memory that is used again and again."""

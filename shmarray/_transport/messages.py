@@ -1,0 +1,127 @@
+"""Stacking samples into slots, and sending a batch from a worker to its consumer."""
+
+import math
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shmarray._arrays import Array, OnGpu, dtypes, layout
+from shmarray._arrays.table import Table
+from shmarray._client import store as stores
+from shmarray._os import fork, native
+from shmarray._pickling import packing
+from shmarray._transport import slots
+
+# A small array's bytes or a large one's slot, and then the offset, dtype, shape and strides.
+_Leaf = tuple[bytearray | int, int, dtypes.Spelling, tuple[int, ...], tuple[int, ...]]
+
+# This process's, if it is a worker.
+_pool: slots.Pool | None = None
+
+
+def become_worker(store_path: str) -> None:
+    global _pool
+    if _pool is None:
+        native.stop_yielding()
+        _pool = slots.Pool(stores.at(store_path))
+
+
+def is_worker() -> bool:
+    return _pool is not None
+
+
+def _stop_being_worker() -> None:
+    global _pool
+    _pool = None
+
+
+fork.at(fork.Step.FORGET_SLOTS, _stop_being_worker)
+
+
+def allocate(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
+    """An array for a batch: in a slot, if this is a worker and it is worth one."""
+    size = math.prod(shape) * dtype.itemsize
+    if _pool is None or size < slots.SMALLEST or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _pool.take(size))
+
+
+def stack(samples: Sequence[Any]) -> Array | None:
+    """None unless all are plain arrays of one shape and dtype, with at least one axis."""
+    first = samples[0]
+    try:
+        if set(map(type, samples)) != {np.ndarray} or len(set(map(len, samples))) > 1:
+            return None
+        batch = allocate((len(samples), *first.shape), first.dtype)
+        # np.stack would first make a view of each sample, which for small ones takes longer than the copy.
+        np.concatenate(samples, out=batch.reshape(len(samples) * len(first), *first.shape[1:]), casting="no")
+    except (TypeError, ValueError):
+        return None
+    return batch
+
+
+class Message:
+    """A worker makes one from a batch, and it is unpickled as that batch. It never refers to the data set's arrays."""
+
+    def __init__(self, batch: object, pinned: bool, *, pins_small_ones: bool = True) -> None:
+        assert _pool is not None
+        packed = packing.pack(batch, packing.ELEMENTS_ONLY)
+        if OnGpu in map(type, packed.leaves):
+            self._reduced: Any = operator.getitem, ([batch], 0)
+            return
+        arrays = _into_slots(_pool, packed.leaves, 1 if pinned and pins_small_ones else slots.SMALLEST)
+        used: dict[slots.Slot, int] = {}
+        leaves: list[_Leaf] = []
+        for array, slot in arrays:
+            where = bytearray(array.ravel("K").tobytes()) if slot is None else used.setdefault(slot, len(used))
+            offset = 0 if slot is None else slots.offset_in(slot, array)
+            leaves.append((where, offset, dtypes.encode(array.dtype), array.shape, array.strides))
+        ids, dropped = [slot.mapping.id for slot in used], _pool.send(list(used))
+        arguments = _pool.store.path, os.getpid(), ids, dropped, pinned, packed.type, leaves, packed.pickle
+        self._reduced = _receive, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+def _into_slots(pool: slots.Pool, arrays: list[Array], smallest: int) -> list[tuple[Array, slots.Slot | None]]:
+    """Small arrays are left for the pipe. Large ones that are not in a slot yet are copied into one together."""
+    placed: list[tuple[Array, slots.Slot | None]] = []
+    table, to_copy = Table(), []
+    for array in arrays:
+        if array.nbytes < smallest:
+            placed.append((layout.packed_copy(array), None))
+            continue
+        if (slot := pool.unsent(array)) is None:
+            to_copy.append(len(placed))
+            table.add(array, keep_strides=min(array.strides, default=1) > 0)
+        placed.append((array, slot))
+    if to_copy:
+        lease = pool.take(table.size)
+        for index, entry in zip(to_copy, table.entries, strict=True):
+            source = placed[index][0]
+            copy: Array = np.ndarray(entry.shape, source.dtype, lease, entry.offset, entry.strides)
+            copy[...] = source
+            placed[index] = copy, pool.unsent(copy)
+    return placed
+
+
+def _receive(
+    store_path: str,
+    worker: int,
+    ids: list[str],
+    dropped: list[str],
+    pinned: bool,
+    kind: str,
+    leaves: list[_Leaf],
+    pickled: bytes | None,
+) -> Any:
+    leases = slots.receive(stores.at(store_path), worker, ids, dropped, pinned) if ids or dropped else []
+    arrays = [
+        np.ndarray(shape, dtypes.decode(dtype), leases[where] if isinstance(where, int) else where, offset, strides)
+        for where, offset, dtype, shape, strides in leaves
+    ]
+    return packing.unpack(kind, arrays, pickled)

@@ -1,0 +1,201 @@
+"""The consumer's side of the NumPy loader's workers. It has no thread, and never blocks on a send."""
+
+import _socket
+import collections
+import itertools
+import math
+import os
+import pickle
+import select
+import signal
+import socket
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from shmarray._client import store as stores
+from shmarray._errors import Error, NotFoundError, WaitTimeoutError
+from shmarray._os import fork, native, sockets, tracking
+from shmarray._transport import slots
+from shmarray.data import _worker
+from shmarray.data._fetching import Fetcher
+from shmarray.data._worker import ANSWER_HEADER, GRACE_SECONDS, TASK_HEADER, Outcome
+
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+
+
+class WorkerError(Error, RuntimeError):
+    """A worker died, or raised what cannot be carried to this process."""
+
+
+class _Worker:
+    def __init__(self, number: int, process: Any, channel: sockets.Socket) -> None:
+        self.number, self.process, self.channel = number, process, channel
+        self.unsent, self.unread = bytearray(), bytearray()
+        self.answers: collections.deque[tuple[int, bytearray]] = collections.deque()
+        # Tasks that it has yet to answer, or whose answers have yet to be taken.
+        self.pending = 0
+        # To be sent with its first task of an epoch.
+        self.seed: int | None = None
+
+    def __str__(self) -> str:
+        return f"loader worker {self.number} (pid {self.process.pid})"
+
+    def assign(self, indices: object) -> None:
+        task = pickle.dumps((self.seed, indices), 5)
+        self.unsent += TASK_HEADER.pack(len(task)) + task
+        self.seed, self.pending = None, self.pending + 1
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            del self.unsent[: self.channel.send(self.unsent, _NO_SIGNAL)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self.report_death()
+
+    def read(self) -> None:
+        try:
+            data = self.channel.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        if not data:
+            self.report_death()
+        self.unread += data
+        while len(self.unread) >= ANSWER_HEADER.size:
+            size, outcome = ANSWER_HEADER.unpack_from(self.unread)
+            if len(self.unread) < (end := ANSWER_HEADER.size + size):
+                break
+            self.answers.append((outcome, self.unread[ANSWER_HEADER.size : end]))
+            del self.unread[:end]
+
+    def take(self) -> tuple[int, Any]:
+        outcome, answer = self.answers.popleft()
+        self.pending -= 1
+        try:
+            return outcome, pickle.loads(answer) if answer else None
+        except NotFoundError:
+            # The slot is gone, which means that the worker has died.
+            _await_exit(self.process, GRACE_SECONDS)
+            if self.process.exitcode is None:
+                raise
+        self.report_death()
+
+    def report_death(self) -> NoReturn:
+        _await_exit(self.process, 5 * GRACE_SECONDS)
+        status = self.process.exitcode
+        if status is None or status >= 0:
+            raise WorkerError(f"{self} exited with status {status}") from None
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        hint = "; if nobody sent that, the machine ran out of memory" * (-status == signal.SIGKILL)
+        raise WorkerError(f"{self} was killed by {name}{hint}") from None
+
+
+class WorkerPool:
+    def __init__(self, context: Any, count: int, fetcher: Fetcher, init: Callable[[int], object] | None) -> None:
+        self._workers: list[_Worker] = []
+        self.shut_down = weakref.finalize(self, _shut_down, self._workers, os.getpid())
+        store = stores.current().path
+        for number in range(count):
+            with fork.guard:
+                ends = _socket.socketpair()
+                ours, theirs = sockets.Socket(fileno=ends[0].detach()), Connection(ends[1].detach())
+                # With no other copy of this end, a worker learns of this process's death at once.
+                tracking.track(ours)
+            with theirs:
+                process = context.Process(
+                    target=_worker.run, args=(theirs, fetcher, init, number, count, store), daemon=True
+                )
+                try:
+                    process.start()
+                except BaseException:
+                    ours.close()
+                    self.shut_down()
+                    raise
+            ours.setblocking(False)
+            self._workers.append(_Worker(number, process, ours))
+
+    def is_intact(self) -> bool:
+        """False if the program has closed our descriptors. Their numbers may then lead to its own files."""
+        return all(tracking.is_ours(worker.channel) for worker in self._workers)
+
+    def epoch(
+        self, tasks: Iterator[object], seeds: list[int], prefetch: int, in_order: bool, timeout: float
+    ) -> Iterator[Any]:
+        for worker, seed in zip(self._workers, seeds, strict=True):
+            # What an abandoned epoch left. Unpickling a batch is what returns its slot.
+            while worker.pending:
+                self._wait_for([worker], timeout).take()
+            worker.seed = seed
+        # The worker of each unanswered task, oldest first.
+        queue: collections.deque[_Worker] = collections.deque()
+
+        def assign(worker: _Worker) -> None:
+            for indices in itertools.islice(tasks, 1):
+                worker.assign(indices)
+                queue.append(worker)
+
+        for worker in self._workers * prefetch:
+            assign(worker)
+        while queue:
+            worker = self._wait_for([queue[0]] if in_order else list(dict.fromkeys(queue)), timeout)
+            queue.remove(worker)
+            outcome, *answer = worker.take()
+            if outcome == Outcome.ERROR:
+                raise answer[0].rebuild(WorkerError, f"in {worker}")
+            if outcome == Outcome.BATCH:
+                assign(worker)
+                # Popped, so that this frame does not keep the batch, and its slot, while the caller waits for the next.
+                yield answer.pop()
+                if not self.is_intact():
+                    raise WorkerError("the program has closed the loader's connections to its workers; iterate again")
+
+    def _wait_for(self, candidates: list[_Worker], timeout: float) -> _Worker:
+        deadline = time.monotonic() + (timeout or math.inf)
+        while True:
+            for worker in candidates:
+                if worker.answers:
+                    return worker
+            by_fd = {worker.channel.fileno(): worker for worker in self._workers}
+            wanted = {fd: select.POLLIN | select.POLLOUT * bool(worker.unsent) for fd, worker in by_fd.items()}
+            if not (events := native.poll(wanted, deadline)):
+                raise WaitTimeoutError(f"{candidates[0]} gave no batch within the timeout of {timeout:g} s")
+            for fd, event in events:
+                if event & select.POLLOUT:
+                    by_fd[fd].flush()
+                if event != select.POLLOUT:
+                    by_fd[fd].read()
+
+
+def _await_exit(process: Any, seconds: float) -> None:
+    # In steps: `join` waits on a pipe, which the worker's own children may keep open.
+    deadline = time.monotonic() + seconds
+    while process.exitcode is None and time.monotonic() < deadline:
+        process.join(0.02)
+
+
+def _shut_down(workers: list[_Worker], owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    for worker in list(workers):
+        if not tracking.is_ours(worker.channel):
+            # Waiting for the `Process`, or freeing it, would use and close descriptors that are lost too.
+            tracking.abandon(worker.process)
+            worker.process.kill()
+            slots.forget(worker.process)
+            workers.remove(worker)
+        tracking.close(worker.channel)
+    deadline = time.monotonic() + 2 * GRACE_SECONDS
+    while workers:
+        process = workers.pop().process
+        _await_exit(process, deadline - time.monotonic())
+        process.kill()
+        process.join()
+        process.close()
+        # A traceback may keep the Process, which must not keep the slots.
+        slots.forget(process)
