@@ -15,3 +15,7 @@ _FILES = ("cupy", "joblib", "numpy.ma", "pandas", "pyarrow", "torch")
 for _module in _FILES:
     # Unlike `importlib.import_module`, this does not raise if two threads are importing the two in opposite order.
     _extras.after_import(_module, functools.partial(__import__, f"{__name__}.{_module.partition('.')[0]}"))
+
+# cloudpickle names a function only if its module has been imported. Otherwise it would send the function's code.
+for _module in ("_objects.transit", "_objects.tensors", "_arrays.cupy_arrays"):
+    __import__(f"shmarray.{_module}")

@@ -192,3 +192,13 @@ def test_a_message_that_cannot_be_pickled_holds_nothing():
     with pytest.raises(TypeError, match="generator"):
         ForkingPickler.dumps((sa.zeros(1, name="x"), (_ for _ in ())))
     assert not sa.exists("x")
+
+
+def test_a_worker_that_has_only_received_an_array_sends_it_back_by_reference():
+    pytest.importorskip("joblib")
+    printed = python("""
+        import joblib
+        held = sa.zeros(3)
+        print(np.shares_memory(held, joblib.Parallel(2)([joblib.delayed(np.ravel)(held)])[0]))
+    """)
+    assert printed == "True"
