@@ -296,7 +296,8 @@ def _answer_for_our_storages(name: str, answer: Callable[[Any], object]) -> None
 
 adapters.register(torch.Tensor, _Tensor())
 adapters.register(torch.UntypedStorage, _Storage())
-if private.find(torch, "TypedStorage") is not None:
+# torch has announced that it will remove this class.
+if hasattr(torch, "TypedStorage"):
     adapters.register(torch.TypedStorage, _Storage())
 # `share_memory_` would move a storage into torch's own shared memory, and unmap ours under its views.
 _answer_for_our_storages("share_memory_", lambda storage: storage)
