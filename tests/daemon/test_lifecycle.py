@@ -1,8 +1,9 @@
 import os
-import resource
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -57,7 +58,7 @@ def test_it_sheds_what_its_starter_had(tmp_path):
     assert daemon.cwd() == "/"
     assert os.getsid(daemon.pid) != os.getsid(0)
     assert "CUDA_VISIBLE_DEVICES" not in daemon.environ()
-    assert len(set(daemon.rlimit(resource.RLIMIT_NOFILE))) == 1
+    assert re.search(r"Max open files +(\d+) +\1 ", Path(f"/proc/{daemon.pid}/limits").read_text())
     assert "/dev/zero" not in open_files(daemon.pid)
     assert not [mapping for mapping in daemon.memory_maps() if "numpy" in mapping.path]
     assert {path.stat().st_mode & 0o777 for path in (store_path() / "segments").iterdir()} == {0o600}

@@ -47,7 +47,8 @@ def test_after_closerange_calls_work_and_the_programs_files_are_left_alone(tmp_p
         held.__enter__()
         loader = sa.data.DataLoader(range(4), num_workers=2, persistent_workers=True, multiprocessing_context="fork")
         list(loader)
-        os.closerange(3, 4096)
+        # A Python built without getrandom keeps this file, and itself closes that number at exit.
+        os.closerange(4 if os.readlink("/proc/self/fd/3") == "/dev/urandom" else 3, 4096)
         # The C library writes these out after Python has freed its objects, so a stray close at exit shows too.
         libc = ctypes.CDLL(None)
         libc.fopen.restype = ctypes.c_void_p

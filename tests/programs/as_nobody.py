@@ -16,7 +16,7 @@ for folder in sorted({parent for path in needed for parent in (path, *path.paren
     if not folder.stat().st_mode & 0o001:
         ways = {path.relative_to(folder).parts[0] for path in needed if folder in path.parents}
         children = [child for child in folder.iterdir() if child.is_dir() and (folder in needed or child.name in ways)]
-        handles = {child: os.open(child, os.O_PATH) for child in children}
+        handles = {child: os.open(child, os.O_RDONLY) for child in children}
         subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "open", folder], check=True)
         for child, handle in handles.items():
             child.mkdir(0o755)
