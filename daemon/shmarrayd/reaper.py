@@ -10,7 +10,7 @@ from shmarray._os import procfs
 from shmarray._store.refcount import Verdict
 from shmarrayd.expiry import HoldExpiry
 from shmarrayd.loop import Loop
-from shmarrayd.segments import Segments
+from shmarrayd.segments import Judgement, Segments
 from shmarrayd.watcher import SECOND_LOOKS
 
 # Most tickets are received within this time, and then cost the daemon nothing.
@@ -57,18 +57,24 @@ class Reaper:
         return verdict is not Verdict.DEAD
 
     def _judge(self, segment: str, *, just_closed: bool = False) -> Verdict:
-        verdict, expiry, _, parts = self._segments.judge(segment, just_closed=just_closed)
+        judgement = self._judge_one(segment, just_closed)
+        # Not by recursion: a chain of parts may be of any length.
+        parts = list(judgement.parts)
+        while parts:
+            parts += self._judge_one(parts.pop(), False).parts
+        return judgement.verdict
+
+    def _judge_one(self, segment: str, just_closed: bool) -> Judgement:
+        verdict, expiry, _, _ = judgement = self._segments.judge(segment, just_closed=just_closed)
         if verdict is Verdict.HELD:
-            return verdict
+            return judgement
         self._doubtful.discard(segment)
         self._loop.cancel(segment)
         if verdict is Verdict.LINKED:
             self.review_holds_soon()
         elif expiry < math.inf:
             self._loop.call_at(segment, expiry, functools.partial(self._judge, segment))
-        for part in parts:
-            self._judge(part)
-        return verdict
+        return judgement
 
     def review_holds_soon(self) -> None:
         self._loop.call_within("review soon", _REVIEW_DELAY, self.review_holds)
