@@ -9,6 +9,8 @@ if _sys.platform != "linux":
         "Use it in a Linux container or virtual machine, or under WSL 2"
     )
 
+__version__ = "0.1.0"
+
 # Type checkers take this name as true. Importing `typing` would slow the daemon's start and `--help`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
         empty_like as empty_like,
         empty_shared as empty_shared,
         full as full,
+        ones as ones,
         zeros as zeros,
+        zeros_like as zeros_like,
     )
     from shmarray._api.copying import (
         copy_into as copy_into,
@@ -69,7 +73,7 @@ else:
         "PrivateCopyWarning StoreFullError WaitTimeoutError",
         "_formats.loading": "load",
         "_formats.saving": "save",
-        "_api.constructors": "empty empty_like empty_shared full zeros",
+        "_api.constructors": "empty empty_like empty_shared full ones zeros zeros_like",
         "_api.inspection": "Info Stats exists info is_shared names set_keep stats unlink use_count",
         "_api.finding": "attach get_or_create lock",
         "_api.copying": "copy_into is_pinned pin record_stream unpin",

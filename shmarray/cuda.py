@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from shmarray._api import constructors as _constructors
+from shmarray._api import NO_KEEP as _NO_KEEP, constructors as _constructors
 from shmarray._arrays import places as _places
 from shmarray._errors import CudaError as _CudaError
 from shmarray._gpu import interface as _gpu
@@ -33,24 +33,30 @@ def is_available() -> bool:
 
 
 def empty_ipc(
-    shape: "ShapeLike", dtype: object = float, *, name: str | None = None, device: object = "cuda", keep: "Keep" = False
+    shape: "ShapeLike",
+    dtype: object = float,
+    *,
+    name: str | None = None,
+    device: object = "cuda",
+    keep: "Keep" = _NO_KEEP,
+    replace: bool = False,
 ) -> "Any":
     """Make a GPU array that has a classic CUDA IPC handle, for Triton or C++.
 
     Unlike other shared memory, this is freed if the daemon dies, even while views of it are in use.
 
     Args:
-        shape, dtype, name, device, keep: As for `empty`. The device must be a GPU.
+        shape, dtype, name, device, keep, replace: As for `empty`. The device must be a GPU.
 
     Raises:
         CudaError: There is no GPU, or the driver refused.
-        ExistsError: The name is in use.
+        ExistsError: The name is in use, and `replace` is false.
 
     Example:
         >>> sa.cuda.empty_ipc(4, "f4").shape  # needs a GPU
         (4,)
     """
-    return _constructors.new(shape, dtype, None, device, classic=True, name=name, keep=keep)
+    return _constructors.new(shape, dtype, None, device, classic=True, name=name, keep=keep, replace=replace)
 
 
 def ipc_handle(a: object) -> tuple[bytes, int]:

@@ -2,7 +2,8 @@
 
 import os
 
-from shmarray._errors import ExistsError, FormatError, NotFoundError
+from shmarray._errors import FormatError, NotFoundError
+from shmarray._store import names
 from shmarray._store.directory import name_path
 from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
@@ -33,7 +34,7 @@ class Catalog:
 
     def require_free(self, name: str) -> None:
         if self.live(name) is not None:
-            raise ExistsError(f"the name {name!r} is in use; attach it, unlink it, or choose another")
+            raise names.in_use(name)
 
     def publish(self, segment: str, name: str, keep: float, replace: bool) -> bool:
         """False if the segment has had another name: its footer has room for one."""
@@ -65,8 +66,10 @@ class Catalog:
             self._directory.remove(name_path(name))
             self._reaper.is_live(segment)
 
-    def set_keep(self, name: str, keep: float) -> None:
+    def set_keep(self, name: str, keep: float, lengthen: str | None) -> None:
         segment = self.require(name)
+        if lengthen and (segment != lengthen or ((footer := self._segments.footer(segment)) and footer.keep >= keep)):
+            return
         self._segments.write_name(segment, name, keep)
         self._reaper.is_live(segment)
 

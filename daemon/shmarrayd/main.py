@@ -45,9 +45,6 @@ def main() -> None:
     path, *words = sys.argv[1:]
     options = {key: value for key, _, value in (word.partition("=") for word in words)}
     foreground = "--foreground" in options
-    # The starter collects the first process, and so is left with no zombie.
-    if not foreground and os.fork():
-        os._exit(0)
     _shed_inheritance()
     try:
         _run(path, foreground, math.inf if foreground else float(options.get("--idle", _IDLE_SECONDS)))
@@ -62,6 +59,9 @@ def _run(path: str, foreground: bool, idle_seconds: float) -> None:
     claimed = claim(path)
     if claimed is None:
         sys.exit(f"a daemon already serves {path!r}" if foreground else 0)
+    # The starter collects the first process. So it is left with no zombie, and knows that the store has a daemon.
+    if not foreground and os.fork():
+        os._exit(0)
     log_file = claimed.directory.open(LOG, "a")
     handlers = [_LogFile(log_file), *([logging.StreamHandler()] if foreground else [])]
     logging.basicConfig(

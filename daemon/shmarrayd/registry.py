@@ -153,7 +153,7 @@ class Registry:
                 self._catalog.unlink(request.name, request.id)
                 return _DONE
             case protocol.SetKeep():
-                self._catalog.set_keep(request.name, _seconds(request.keep))
+                self._catalog.set_keep(request.name, _seconds(request.keep), request.lengthen)
                 return _DONE
             case protocol.Status():
                 self._reaper.settle()

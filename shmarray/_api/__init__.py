@@ -2,4 +2,4 @@
 
 # Other libraries' adapters must be in place before any value is made or attached.
 import shmarray._interop  # noqa: F401
-from shmarray._api.arguments import Keep as Keep
+from shmarray._api.arguments import NO_KEEP as NO_KEEP, Keep as Keep

@@ -3,28 +3,46 @@
 import math
 import numbers
 from datetime import timedelta
+from typing import Any
 
+from shmarray._client import catalog, store as stores
 from shmarray._client.creation import UNNAMED, Naming
 from shmarray._store import names
 
 Keep = bool | timedelta
 
 
-def naming(name: str | None, keep: Keep, replace: bool = False) -> Naming:
-    if name is None and keep is False and not replace:
+class _NoKeep(int):
+    """False, except that it can be told from a False that the caller has passed."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+    def __reduce__(self) -> Any:
+        return bool, ()
+
+
+NO_KEEP: Any = _NoKeep()
+
+
+def naming(name: str | None, keep: Keep, replace: bool = False, depth: int = 1) -> Naming:
+    """`depth` counts our functions between the user's code and this one."""
+    is_kept = keep is not NO_KEEP and keep is not False
+    if name is None and not is_kept and not replace:
         return UNNAMED
     seconds = keep_seconds(keep)
-    if name is not None:
-        names.encode(name)
-    elif keep is not False:
+    if name is None and is_kept:
         raise ValueError("keep needs a name: without one, nobody could find or unlink what was kept")
-    elif replace:
+    if name is None:
         raise ValueError("replace needs a name")
+    names.encode(name)
+    if replace and keep is NO_KEEP:
+        catalog.warn_if_kept(stores.current(), name, depth + 1)
     return Naming(name, seconds, bool(replace))
 
 
 def keep_seconds(keep: Keep) -> float:
-    if isinstance(keep, bool):
+    if isinstance(keep, bool | _NoKeep):
         return math.inf if keep else 0.0
     if not isinstance(keep, timedelta):
         raise TypeError(f"keep must be False, True or a datetime.timedelta, not {keep!r}")

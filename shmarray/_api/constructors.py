@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from shmarray._api import Keep, arguments
+from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._api.finding import attach
 from shmarray._arrays import Array, OnGpu, ShapeLike, device_of, dtypes, layout
 from shmarray._arrays.table import Table
@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     order: Order
     dims: Iterable[str] | None
     keep: Keep
+    replace: bool
 
 
 def new(
@@ -43,7 +44,8 @@ def new(
     classic: bool = False,
     **options: Unpack[Options],
 ) -> Any:
-    naming, ordinal = arguments.naming(options["name"], options["keep"]), gpu.resolve(device)
+    naming = arguments.naming(options["name"], options["keep"], options["replace"], depth=2)
+    ordinal = gpu.resolve(device)
     if classic and ordinal is None:
         raise ValueError("a classic handle is for a GPU's memory, and the device is 'cpu'")
     if (order := options.get("order", "C")) not in ("C", "F"):
@@ -77,7 +79,8 @@ def empty(
     device: object = "cpu",
     order: Order = "C",
     dims: Iterable[str] | None = None,
-    keep: Keep = False,
+    keep: Keep = NO_KEEP,
+    replace: bool = False,
 ) -> Any:
     """Make a shared array whose contents are unspecified.
 
@@ -92,9 +95,10 @@ def empty(
         order: "C" or "F", as in NumPy.
         dims: A name for each axis, which `info` gives back.
         keep: How long the name outlives the last view: False, a `timedelta`, or True for until `unlink`.
+        replace: Take over a name that is in use, as in `share`.
 
     Raises:
-        ExistsError: The name is in use.
+        ExistsError: The name is in use, and `replace` is false.
         StoreFullError: There is no room.
 
     Example:
@@ -102,7 +106,7 @@ def empty(
         >>> sa.attach("scratch").shape
         (2, 3)
     """
-    return new(shape, dtype, None, device, name=name, order=order, dims=dims, keep=keep)
+    return new(shape, dtype, None, device, name=name, order=order, dims=dims, keep=keep, replace=replace)
 
 
 @overload
@@ -119,7 +123,8 @@ def zeros(
     device: object = "cpu",
     order: Order = "C",
     dims: Iterable[str] | None = None,
-    keep: Keep = False,
+    keep: Keep = NO_KEEP,
+    replace: bool = False,
 ) -> Any:
     """Make a shared array that is filled with zeros.
 
@@ -131,16 +136,51 @@ def zeros(
         order: "C" or "F", as in NumPy.
         dims: A name for each axis, which `info` gives back.
         keep: How long the name outlives the last view: False, a `timedelta`, or True for until `unlink`.
+        replace: Take over a name that is in use, as in `share`.
 
     Raises:
-        ExistsError: The name is in use.
+        ExistsError: The name is in use, and `replace` is false.
         StoreFullError: There is no room.
 
     Example:
         >>> sa.zeros(3, int).tolist()
         [0, 0, 0]
     """
-    return new(shape, dtype, "zeros", device, name=name, order=order, dims=dims, keep=keep)
+    return new(shape, dtype, "zeros", device, name=name, order=order, dims=dims, keep=keep, replace=replace)
+
+
+@overload
+def ones(shape: ShapeLike, dtype: type[S] | np.dtype[S], *, device: Cpu = ..., **o: Unpack[Options]) -> NDArray[S]: ...
+@overload
+def ones(shape: ShapeLike, dtype: object = ..., *, device: Cpu = ..., **o: Unpack[Options]) -> NDArray[Any]: ...
+@overload
+def ones(shape: ShapeLike, dtype: object = ..., *, device: object, **o: Unpack[Options]) -> Any: ...
+def ones(
+    shape: ShapeLike,
+    dtype: object = float,
+    *,
+    name: str | None = None,
+    device: object = "cpu",
+    order: Order = "C",
+    dims: Iterable[str] | None = None,
+    keep: Keep = NO_KEEP,
+    replace: bool = False,
+) -> Any:
+    """Make a shared array that is filled with ones before its name appears.
+
+    Args:
+        shape, dtype, name, device, order, dims, keep, replace: As for `empty`.
+
+    Raises:
+        ExistsError: The name is in use, and `replace` is false.
+        StoreFullError: There is no room.
+
+    Example:
+        >>> sa.ones(3, int).tolist()
+        [1, 1, 1]
+    """
+    one = np.ones((), dtypes.resolve(dtype)[0])
+    return new(shape, dtype, one, device, name=name, order=order, dims=dims, keep=keep, replace=replace)
 
 
 @overload
@@ -160,7 +200,8 @@ def full(
     device: object = "cpu",
     order: Order = "C",
     dims: Iterable[str] | None = None,
-    keep: Keep = False,
+    keep: Keep = NO_KEEP,
+    replace: bool = False,
 ) -> Any:
     """Make a shared array that is filled with `fill_value` before its name appears.
 
@@ -173,9 +214,10 @@ def full(
         order: "C" or "F", as in NumPy.
         dims: A name for each axis, which `info` gives back.
         keep: How long the name outlives the last view: False, a `timedelta`, or True for until `unlink`.
+        replace: Take over a name that is in use, as in `share`.
 
     Raises:
-        ExistsError: The name is in use.
+        ExistsError: The name is in use, and `replace` is false.
         StoreFullError: There is no room.
 
     Example:
@@ -184,7 +226,15 @@ def full(
     """
     fill = np.asarray(fill_value, None if dtype is None else dtypes.resolve(dtype)[0])
     return new(
-        shape, fill.dtype if dtype is None else dtype, fill, device, name=name, order=order, dims=dims, keep=keep
+        shape,
+        fill.dtype if dtype is None else dtype,
+        fill,
+        device,
+        name=name,
+        order=order,
+        dims=dims,
+        keep=keep,
+        replace=replace,
     )
 
 
@@ -196,31 +246,64 @@ def empty_like(
     device: object = None,
     order: Order | None = None,
     dims: Iterable[str] | None = None,
-    keep: Keep = False,
+    keep: Keep = NO_KEEP,
+    replace: bool = False,
 ) -> Any:
     """Make a shared array with the shape of `a`, whose contents are unspecified.
 
     Args:
         a: An array or a tensor. The result is a NumPy or CuPy array either way.
         dtype, device, order: As for `empty`. None takes that of `a`.
-        name, dims, keep: As for `empty`.
+        name, dims, keep, replace: As for `empty`.
 
     Raises:
-        ExistsError: The name is in use.
+        ExistsError: The name is in use, and `replace` is false.
         StoreFullError: There is no room.
 
     Example:
         >>> sa.empty_like(np.ones((2, 3), "f4")).dtype
         dtype('float32')
     """
+    shape, dtype, device, order = _like(a, dtype, device, order)
+    return new(shape, dtype, None, device, name=name, order=order, dims=dims, keep=keep, replace=replace)
+
+
+def zeros_like(
+    a: object,
+    dtype: object = None,
+    *,
+    name: str | None = None,
+    device: object = None,
+    order: Order | None = None,
+    dims: Iterable[str] | None = None,
+    keep: Keep = NO_KEEP,
+    replace: bool = False,
+) -> Any:
+    """Make a shared array with the shape of `a`, filled with zeros.
+
+    Args:
+        a, dtype, name, device, order, dims, keep, replace: As for `empty_like`.
+
+    Raises:
+        ExistsError: The name is in use, and `replace` is false.
+        StoreFullError: There is no room.
+
+    Example:
+        >>> sa.zeros_like([1, 2]).tolist()
+        [0, 0]
+    """
+    shape, dtype, device, order = _like(a, dtype, device, order)
+    return new(shape, dtype, "zeros", device, name=name, order=order, dims=dims, keep=keep, replace=replace)
+
+
+def _like(a: object, dtype: object, device: object, order: Order | None) -> tuple[ShapeLike, object, object, Order]:
     model = adapters.from_user(a if hasattr(a, "shape") and hasattr(a, "dtype") else np.asarray(a))
     is_array = isinstance(model, np.ndarray)
     if order is None:
         order = "F" if is_array and layout.is_fortran(model) else "C"
     if device is None:
         device = gpu.label(device_of(model)) if is_array else getattr(model, "device", "cpu")
-    dtype = model.dtype if dtype is None else dtype
-    return new(model.shape, dtype, None, device, name=name, order=order, dims=dims, keep=keep)
+    return model.shape, model.dtype if dtype is None else dtype, device, order
 
 
 def empty_shared(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from shmarray._api import Keep, arguments
+from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._client import Mode, attachment, store as stores
 from shmarray._client.value_lock import ValueLock
 from shmarray._errors import NotFoundError, WaitTimeoutError
@@ -61,7 +61,7 @@ def get_or_create(
     factory: Callable[[], T],
     *,
     version: str | None = None,
-    keep: Keep = False,
+    keep: Keep = NO_KEEP,
     mode: Mode = "r+",
     timeout: float | None = None,
 ) -> T:
@@ -73,7 +73,7 @@ def get_or_create(
         name: The name of the value.
         factory: A function with no arguments that returns anything that `share` takes.
         version: If it is given, a stored value of any other version is built again and replaced.
-        keep: As for `share`.
+        keep: As for `share`. It lengthens the keep of a value that exists, and never shortens it.
         mode: As for `attach`.
         timeout: The seconds to wait for another caller's factory. None waits for ever.
 
@@ -93,7 +93,8 @@ def get_or_create(
     if not callable(factory):
         raise TypeError(f"factory must be a function that makes the value, not {type(factory).__name__}")
     seconds = arguments.timeout_seconds(timeout)
-    found: T = building.get_or_build(stores.current(), name, naming.keep, factory, version, mode, seconds)
+    given = None if keep is NO_KEEP else naming.keep
+    found: T = building.get_or_build(stores.current(), name, given, factory, version, mode, seconds)
     return found
 
 

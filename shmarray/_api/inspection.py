@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,9 +19,14 @@ from shmarray._store.descriptor import ARRAY
 
 @dataclass(frozen=True)
 class Info:
-    """One stored value. `shape`, `dtype`, `strides` and `dims` are None unless it is an array."""
+    """One stored value.
+
+    `shape`, `dtype`, `strides` and `dims` are None unless it is an array. `keys` has the first 1,000 keys of a dict, or
+    columns of a table. `holders` takes a look at every process, so it is found when you first read it.
+    """
 
     __module__ = "shmarray"
+    __slots__ = ("__dict__", "__weakref__", "_record")
 
     id: str
     name: str | None
@@ -38,6 +43,17 @@ class Info:
     created: datetime
     creator: int
     holders: tuple[int, ...]
+    keys: tuple[str | int, ...] | None = None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name != "holders":
+                raise AttributeError(f"'Info' object has no attribute {name!r}", name=name, obj=self)
+            return vars(self).setdefault("holders", catalog.holders_now(self._record))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "holders": self.holders}
 
 
 @dataclass(frozen=True)
@@ -52,11 +68,12 @@ class Stats:
     daemon_pid: int | None
 
 
-def _info(record: catalog.Record, holders: tuple[int, ...]) -> Info:
-    value = record.descriptor
+def _info(record: catalog.Record) -> Info:
+    value, result = record.descriptor, object.__new__(Info)
+    object.__setattr__(result, "_record", record)
     entry = value.arrays[0] if value.pickle is None and value.arrays else None
     device = value.gpu or next(iter(value.gpus), None)
-    return Info(
+    vars(result).update(
         id=record.id,
         name=record.name,
         type="cupy.ndarray" if device and value.type == ARRAY else value.type,
@@ -71,8 +88,9 @@ def _info(record: catalog.Record, holders: tuple[int, ...]) -> Info:
         version=value.version,
         created=datetime.fromtimestamp(value.created, timezone.utc),
         creator=value.creator,
-        holders=holders,
+        keys=value.keys,
     )
+    return result
 
 
 def _record(name_or_obj: object) -> catalog.Record:
@@ -135,8 +153,7 @@ def info(name_or_obj: object) -> Info:
         >>> sa.info("x").shape, sa.info(a[0]).nbytes
         ((2, 3), 48)
     """
-    record = _record(name_or_obj)
-    return _info(record, catalog.holders([record])[0])
+    return _info(_record(name_or_obj))
 
 
 def infos(pattern: str, unreadable: Callable[[FormatError], None]) -> list[Info]:
@@ -148,7 +165,10 @@ def infos(pattern: str, unreadable: Callable[[FormatError], None]) -> list[Info]
                 records.append(record)
         except FormatError as error:
             unreadable(error)
-    return list(map(_info, records, catalog.holders(records)))
+    found = list(map(_info, records))
+    for each, holders in zip(found, catalog.holders(records), strict=True):
+        vars(each)["holders"] = holders
+    return found
 
 
 def use_count(name_or_obj: object) -> int:
@@ -212,14 +232,15 @@ def set_keep(name: str, keep: Keep) -> None:
     catalog.set_keep(stores.current(), name, arguments.keep_seconds(keep))
 
 
-def unlink(name: str) -> None:
+def unlink(name: str, *, missing_ok: bool = False) -> None:
     """Remove a name now. The memory goes with the last view.
 
     Args:
         name: The name to remove.
+        missing_ok: Do nothing if there is no such name.
 
     Raises:
-        NotFoundError: Nothing has that name.
+        NotFoundError: Nothing has that name, and `missing_ok` is false.
 
     Example:
         >>> a = sa.zeros(1, name="x", keep=True)
@@ -227,7 +248,7 @@ def unlink(name: str) -> None:
         >>> sa.exists("x"), a.size
         (False, 1)
     """
-    catalog.unlink(stores.current(), name)
+    catalog.unlink(stores.current(), name, missing_ok=missing_ok)
 
 
 def stats() -> Stats:

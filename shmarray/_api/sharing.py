@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
-from shmarray._api import Keep, arguments
+from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._client import store as stores
 from shmarray._pickling import sharing
 
@@ -34,7 +34,7 @@ def share(
     name: str | None = None,
     device: object = None,
     dims: Iterable[str] | None = None,
-    keep: Keep = False,
+    keep: Keep = NO_KEEP,
     version: str | None = None,
     replace: bool = False,
     copy: bool = False,
@@ -51,8 +51,9 @@ def share(
         dims: For an array, a name for each axis.
         keep: How long the name outlives the last view: False, a `timedelta`, or True for until `unlink`.
         version: Any text, which `get_or_create` compares.
-        replace: Take over a name that is in use, atomically. The old value loses its `keep`; its views stay valid.
-        copy: Also copy the arrays that are in the store already, rather than refer to them.
+        replace: Take over a name that is in use, atomically. The old value's views stay valid. Its `keep` is not
+            passed on, so there is a warning if it has one and you give none.
+        copy: Give every array memory of its own, even one that is in the store already or overlaps another.
 
     Raises:
         ExistsError: The name is in use, and `replace` is false.

@@ -63,6 +63,17 @@ def extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> t
     return low, high
 
 
+def byte_range(array: Array) -> tuple[int, int]:
+    """The addresses that an array spans, as a half-open range."""
+    address, (low, high) = address_of(array), extent(array.shape, array.strides, array.itemsize)
+    return address + low, address + high
+
+
+def unexpanded(array: Array) -> Array:
+    """A broadcast array with each element once."""
+    return array if all(array.strides) else array[tuple(slice(None if stride else 1) for stride in array.strides)]
+
+
 def dimension_names(dims: Iterable[str] | None, ndim: int) -> tuple[str, ...] | None:
     if dims is None:
         return None

@@ -1,6 +1,7 @@
 """From a table entry to an array over shared memory, and from an array back to where it lies."""
 
 import functools
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,8 @@ def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
         if value is not memory:
             owner = _Borrowed(len(memory), np.uint8, memory)
             owner.value = value
+            if memory.descriptor.bytes_only and (memory.value is None or memory.value() is None):
+                memory.value = weakref.ref(value)
         if (device := memory.backing.device) is None:
             array: Array = np.ndarray(entry.shape, dtype, owner, memory.start + entry.offset, entry.strides)
         else:
@@ -58,7 +61,7 @@ def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
         raise
     except (ValueError, TypeError, OverflowError) as error:
         raise FormatError(f"a stored array's layout is damaged: {error}") from None
-    if memory.mode == "r":
+    if memory.mode == "r" or entry.readonly:
         array.flags.writeable = False
     return array
 
@@ -79,8 +82,11 @@ def locate(array: Array) -> Place | None:
         return None
     address = layout.address_of(array)
     # A tensor, an Arrow buffer or a DLPack capsule hides its owner, so the address has to tell.
-    memory = owner if isinstance(owner, Mapping) else mappings.containing(address)
-    if memory is None:
+    if isinstance(owner, Mapping):
+        memory = owner
+    elif (found := mappings.containing(address)) is not None:
+        memory, value = found, found.value() if found.value else None
+    else:
         return None
     return Place(memory if value is None else value, memory, address - memory.address if array.size else 0)
 

@@ -4,6 +4,7 @@ import os
 import time
 
 from shmarray._arrays import Array, OnGpu, dtypes, layout
+from shmarray._arrays.overlap import Span
 from shmarray._arrays.places import Place
 from shmarray._client import Mapping
 from shmarray._client.backings import Backing
@@ -16,7 +17,7 @@ class Table:
     def __init__(self, backing: Backing = SHARED_MEMORY) -> None:
         self.backing = backing
         self.entries: list[ArrayEntry] = []
-        # The bytes of the new segment, and of all the arrays, those in other segments too.
+        # The bytes of the new segment, and of the arrays in it.
         self.size = self.nbytes = 0
         # Contiguous sources, which are copied as plain bytes while the pages are committed.
         self.pieces: list[Piece] = []
@@ -26,6 +27,7 @@ class Table:
         self.references: dict[int, tuple[Mapping, bool]] = {}
         # By id: those other segments, each with its index in `Descriptor.refers`.
         self.parts: dict[str, tuple[int, Mapping]] = {}
+        self._referred: list[int] = []
 
     def add(self, array: Array, *, keep_strides: bool = False) -> None:
         """Plan a copy. With `keep_strides`, an array without gaps keeps its layout, such as torch's channels-last."""
@@ -42,18 +44,33 @@ class Table:
             offset, self.copies[len(self.entries)] = self._reserve(size), array
         self.entries.append(ArrayEntry(dtypes.encode(array.dtype), shape, strides, offset))
 
+    def add_view(self, array: Array, span: Span) -> None:
+        """Plan an array whose bytes others may share. It is read-only, since a write would change those too."""
+        if span.offset is None:
+            # Every element stays as aligned as it was.
+            gap = span.address % self.backing.alignment
+            span.offset = self._reserve(gap + span.size) + gap
+            self.pieces.append(Piece(span.offset, span.address, span.size, span.views))
+            self.nbytes += span.size
+        offset = span.offset + layout.address_of(array) - span.address
+        self.entries.append(ArrayEntry(dtypes.encode(array.dtype), array.shape, array.strides, offset, readonly=True))
+
     def add_room(self, entry: ArrayEntry, size: int) -> None:
         """Plan an array that the caller fills."""
         entry.offset = self._reserve(size) if size else 0
         self.nbytes += size
         self.entries.append(entry)
 
-    def add_reference(self, array: Array, place: Place) -> None:
+    def add_reference(self, array: Array, place: Place, *, readonly: bool = False) -> None:
         """Plan an array that is in the store already."""
         entry = place.entry(array)
-        entry.segment = self.parts.setdefault(place.memory.id, (len(self.parts), place.memory))[0]
+        entry.readonly = readonly
+        if place.memory.id not in self.parts:
+            self.parts[place.memory.id] = len(self.parts), place.memory
+            self._referred.append(0)
+        entry.segment = self.parts[place.memory.id][0]
         self.references[len(self.entries)] = place.memory, array.flags.writeable
-        self.nbytes += array.nbytes
+        self._referred[entry.segment] += array.nbytes
         self.entries.append(entry)
 
     def add_bytes(self, array: Array, size: int) -> int:
@@ -65,6 +82,8 @@ class Table:
         descriptor = Descriptor(type_name, self.size, self.nbytes, self.entries, time.time(), os.getpid())
         if self.parts:
             descriptor.refers = tuple(self.parts)
+            # Views that overlap count for no more than the segment that they lie in.
+            descriptor.nbytes += sum(min(self._referred[i], part.descriptor.size) for i, part in self.parts.values())
             descriptor.growing = tuple(part.id for _, part in self.parts.values() if part.descriptor.grows)
             descriptor.gpus = tuple(part.descriptor.gpu for _, part in self.parts.values() if part.descriptor.gpu)
             descriptor.needs = (CUDA,) * bool(descriptor.gpus)

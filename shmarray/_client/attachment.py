@@ -1,9 +1,10 @@
 """Becoming a holder of an existing segment. A live one needs no word with the daemon."""
 
+import contextlib
 import os
 
 from shmarray._client import Store, backings
-from shmarray._client.connection import Answer, ask, ensure_daemon
+from shmarray._client.connection import FEW_SEGMENTS, Answer, ask, ensure_daemon, start_daemon
 from shmarray._client.mapping import Mapping, Mode, find
 from shmarray._errors import DaemonError, NotFoundError
 from shmarray._os import File, fork
@@ -13,11 +14,13 @@ from shmarray._store.directory import POOL, SEGMENTS, Directory
 
 def supervised(store: Store) -> Directory | None:
     """The store's directory, after starting a daemon if none runs, because only a daemon frees what we drop."""
-    if not store.daemon_runs() and store.directory is not None and any(map(store.directory.entries, (SEGMENTS, POOL))):
-        try:
+    if store.daemon_runs() or (directory := store.directory) is None:
+        return store.directory
+    if len(segments := directory.entries(SEGMENTS, FEW_SEGMENTS + 1)) > FEW_SEGMENTS:
+        start_daemon(store)
+    elif segments or directory.entries(POOL):
+        with contextlib.suppress(DaemonError):
             ensure_daemon(store)
-        except DaemonError:
-            pass
     return store.directory
 
 

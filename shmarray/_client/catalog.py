@@ -1,14 +1,16 @@
 """Looking at the store without holding anything, and changing names."""
 
+import contextlib
 import math
 import os
+import warnings
 from typing import NamedTuple
 
 from shmarray._client import Mapping, Store, aliases
 from shmarray._client.attachment import not_found, resolve, supervised
-from shmarray._client.connection import ask, ensure_daemon
+from shmarray._client.connection import FEW_SEGMENTS, ask, ensure_daemon, start_daemon
 from shmarray._client.exchange import NoDaemon
-from shmarray._errors import ExistsError, FormatError, NotFoundError
+from shmarray._errors import FormatError, NotFoundError
 from shmarray._os import File, fork, procfs, tracking
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
@@ -24,6 +26,7 @@ class Record(NamedTuple):
     descriptor: Descriptor
     # How /proc/*/maps spells its file, if it has a holder.
     held_as: bytes | None
+    is_in_store: bool = True
 
 
 class Usage(NamedTuple):
@@ -34,14 +37,14 @@ class Usage(NamedTuple):
 
 
 def tidied(store: Store) -> Directory | None:
-    """The store's directory. Starts a daemon only if there is none and something may be dead."""
+    """The store's directory. Starts a daemon if there is none, unless a short look shows that nothing is dead."""
     if store.was_deleted():
         store.reopen()
     if store.daemon_runs() or (directory := store.directory) is None:
         return store.directory
-    if directory.entries(POOL) or not all(
-        _needs_no_daemon(directory, segment) for segment in directory.entries(SEGMENTS)
-    ):
+    if len(segments := directory.entries(SEGMENTS, FEW_SEGMENTS + 1)) > FEW_SEGMENTS:
+        start_daemon(store)
+    elif directory.entries(POOL) or not all(_needs_no_daemon(directory, segment) for segment in segments):
         ensure_daemon(store)
     return store.directory
 
@@ -139,13 +142,22 @@ def record_of(mapping: Mapping) -> Record:
     directory = tidied(mapping.store)
     if directory is not None and (opened := open_live(mapping.store, directory, mapping.id)):
         return _record(mapping.store, directory, mapping.id, opened)
-    return Record(mapping.store, mapping.id, None, 0.0, mapping.descriptor, procfs.identity_at(mapping.address))
+    return Record(mapping.store, mapping.id, None, 0.0, mapping.descriptor, procfs.identity_at(mapping.address), False)
 
 
 def holders(records: list[Record]) -> list[tuple[int, ...]]:
     """From /proc/*/maps: /proc/locks would show a parent and its forked children as one."""
     pids = procfs.mappers(record.held_as for record in records if record.held_as)
     return [tuple(pids[record.held_as]) if record.held_as else () for record in records]
+
+
+def holders_now(record: Record) -> tuple[int, ...]:
+    """For a record that may be old. Once its segment has gone, the warm pool may give the file to another value."""
+    pids = holders([record])[0]
+    if not pids or not record.is_in_store:
+        return pids
+    directory = record.store.opened()
+    return pids if directory is not None and directory.has(f"segments/{record.id}") else ()
 
 
 def grown_bytes(store: Store, segment: str) -> int:
@@ -160,14 +172,14 @@ def grown_bytes(store: Store, segment: str) -> int:
 def require_free(store: Store, name: str) -> None:
     """Refuse early, before work that cannot be done twice. Publishing checks again."""
     if live_id(store, name) is not None:
-        raise ExistsError(f"the name {name!r} is in use; attach it, unlink it, or choose another")
+        raise names.in_use(name)
 
 
-def unlink(store: Store, name: str) -> None:
-    segment = live_id(store, name)
-    if segment is None:
+def unlink(store: Store, name: str, *, missing_ok: bool = False) -> None:
+    if (segment := live_id(store, name)) is not None:
+        ask(store, protocol.Unlink(name, segment))
+    elif not missing_ok:
         raise NotFoundError(f"nothing is named {name!r} in the store {store.label}")
-    ask(store, protocol.Unlink(name, segment))
     aliases.release(store, name)
 
 
@@ -175,6 +187,33 @@ def set_keep(store: Store, name: str, keep: float) -> None:
     if live_id(store, name) is None:
         raise not_found(store, name)
     ask(store, protocol.SetKeep(name, None if keep == math.inf else keep))
+
+
+def _id_and_keep(store: Store, name: str) -> tuple[str | None, float]:
+    if (found := _open_named(store, tidied(store), name)) is None:
+        return None, 0.0
+    with found[1] as file:
+        footer = trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)
+    return found[0], footer.keep if footer else 0.0
+
+
+def lengthen_keep(value: Mapping, name: str, keep: float) -> None:
+    """Does nothing if the keep is that long already, or if the name has passed to another value."""
+    segment, present = _id_and_keep(value.store, name)
+    if segment == value.id and present < keep:
+        with contextlib.suppress(NotFoundError):
+            ask(value.store, protocol.SetKeep(name, None if keep == math.inf else keep, lengthen=segment))
+
+
+def warn_if_kept(store: Store, name: str, depth: int) -> None:
+    """For a value that is about to be replaced. `depth` counts our functions between the user's code and this one."""
+    if keep := _id_and_keep(store, name)[1]:
+        same = "True" if keep == math.inf else f"timedelta(seconds={keep:g})"
+        warnings.warn(
+            f"{name!r} is kept, but the value that replaces it is not, so the name will go with its last view. "
+            f"Pass keep={same} to keep it as before, or keep=False if it should go",
+            stacklevel=depth + 2,
+        )
 
 
 def usage(store: Store) -> Usage:

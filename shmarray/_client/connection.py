@@ -1,15 +1,23 @@
 """Asking the daemon and blocking until it answers: the I/O for an `Exchange`."""
 
+import contextlib
 import math
 import socket
 import time
+from typing import TYPE_CHECKING
 
 from shmarray._client import Store
 from shmarray._client.exchange import CONNECT, DONE, LAUNCH, PAUSE, SEND, Exchange
+from shmarray._errors import DaemonError
 from shmarray._os import File, fork, native, sockets, tracking
 from shmarray._store import protocol
 from shmarray._store.directory import SOCKET
 
+if TYPE_CHECKING:
+    import subprocess
+
+# With more than this, a call about one name neither looks at them all nor waits for a new daemon to do so.
+FEW_SEGMENTS = 16
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 Answer = tuple[protocol.Reply, list[File]]
@@ -57,6 +65,14 @@ def ensure_daemon(store: Store) -> None:
     ask(store, protocol.Status())
 
 
+def start_daemon(store: Store) -> None:
+    """Start one, and let it sweep the store while the caller goes on. If it cannot start, the next request says why."""
+    import subprocess
+
+    with contextlib.suppress(DaemonError, OSError):
+        _spawn(store, subprocess.DEVNULL).wait()
+
+
 def _talk(connection: sockets.Socket, exchange: Exchange, files: list[File]) -> None:
     try:
         if exchange.step == SEND:
@@ -86,23 +102,29 @@ def _connect(store: Store, exchange: Exchange) -> sockets.Socket | None:
     return connection
 
 
-def _launch(store: Store, exchange: Exchange) -> None:
-    """Start a daemon, and wait until it listens or leaves."""
+def _spawn(store: Store, stderr: int) -> "subprocess.Popen[bytes]":
+    """The process ends once a daemon has the store's lock. Its stderr closes once that daemon listens or leaves."""
     import subprocess
 
     from shmarray._store import launch
 
+    with fork.guard:
+        return subprocess.Popen(
+            launch.command(store.path),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=stderr,
+            cwd="/",
+            env=launch.environment(),
+            start_new_session=True,
+        )
+
+
+def _launch(store: Store, exchange: Exchange) -> None:
+    import subprocess
+
     try:
-        with fork.guard:
-            process = subprocess.Popen(
-                launch.command(store.path),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                cwd="/",
-                env=launch.environment(),
-                start_new_session=True,
-            )
+        process = _spawn(store, subprocess.PIPE)
         printed = process.communicate(timeout=max(exchange.deadline - time.monotonic(), 1.0))[1]
     except subprocess.TimeoutExpired:
         return exchange.timed_out()

@@ -9,6 +9,8 @@ import bisect
 import errno
 import gc
 import mmap
+import os
+import resource
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NoReturn
@@ -16,8 +18,8 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 from shmarray._client.store import Store
 from shmarray._errors import StoreFullError
 from shmarray._os import fork, memory, procfs
-from shmarray._store import sizes
-from shmarray._store.descriptor import Descriptor
+from shmarray._store import sizes, trailer
+from shmarray._store.descriptor import ArrayEntry, Descriptor, decode_arrays
 
 if TYPE_CHECKING:
     from shmarray._client.backings import Backing
@@ -28,7 +30,10 @@ Mode = Literal["r+", "r", "c"]
 class Mapping(mmap.mmap):
     """A range of addresses that we reserved, with a segment's data mapped over it from offset `start`."""
 
-    __slots__ = ("address", "aliases", "backing", "descriptor", "export_flag", "id", "mode", "start", "store", "undo")
+    __slots__ = (
+        "address", "aliases", "backing", "clean_at_fault", "descriptor", "export_flag", "id", "mode", "start", "store",
+        "undo", "value",
+    )  # fmt: skip
 
     store: Store
     id: str
@@ -42,6 +47,10 @@ class Mapping(mmap.mmap):
     aliases: "dict[str, Mapping] | None"
     # For a slot, whose memory is written again and again: the offset of a byte that is set to forbid that.
     export_flag: int | None
+    # For a segment that is only bytes: the value that they belong to, which an address alone would not tell.
+    value: "weakref.ref[Mapping] | None"
+    # The pid, and its count of page faults, when the mapping was last found to have no private write.
+    clean_at_fault: tuple[int, int] | None
     # What the GPU driver must be told before this is unmapped.
     undo: Callable[[], None]
 
@@ -50,12 +59,34 @@ class Mapping(mmap.mmap):
         if self.export_flag is not None:
             self[self.start + self.export_flag] = 1
 
+    def entries(self) -> list[ArrayEntry]:
+        """The descriptor's `arrays`. A long list of them is read at the first call."""
+        if (unread := self.descriptor.unread) is not None:
+            self.descriptor.arrays = decode_arrays(self[self.start + unread[0] : self.start + sum(unread)])
+            self.descriptor.unread = None
+        return self.descriptor.arrays
+
     def close(self) -> NoReturn:
         raise BufferError("shared memory cannot be closed under its arrays; drop them instead")
 
     def was_modified(self, address: int, size: int) -> bool:
         """Whether this process sees other bytes there than the store has."""
         return self.mode == "c" and size > 0 and procfs.has_private_pages(address, size)
+
+    def has_stray_write(self) -> bool:
+        """For mode "r": whether a library such as torch has ignored the read-only flag, and so made a page private."""
+        # The check takes longer the larger the mapping is. But such a write is a page fault, and those are counted.
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        faults = os.getpid(), usage.ru_minflt + usage.ru_majflt
+        if self.backing.device is not None or (faults == self.clean_at_fault and usage.ru_minflt):
+            return False
+        size = (
+            trailer.GROWING_HEADER.unpack_from(self, self.start)[1] if self.descriptor.grows else self.descriptor.size
+        )
+        if size and procfs.has_private_pages(self.address, min(size, self.descriptor.size)):
+            return True
+        self.clean_at_fault = faults
+        return False
 
 
 _by_id: dict[tuple[str, Mode], weakref.ref[Mapping]] = {}
@@ -70,11 +101,13 @@ _is_busy = False
 
 
 def find(segment: str, mode: Mode) -> Mapping | None:
-    """The mapping that this process already has. Copy-on-write ones are never handed out twice."""
+    """The mapping that this process already has. One that has or may get private writes is never handed out again."""
     reference = _by_id.get((segment, mode))
     mapping = None if reference is None else reference()
     # A finalized one is waiting for the GPU before it is unmapped, and that cannot be cancelled.
-    return None if mapping is None or gc.is_finalized(mapping) else mapping
+    if mapping is None or gc.is_finalized(mapping) or (mode == "r" and mapping.has_stray_write()):
+        return None
+    return mapping
 
 
 def containing(address: int) -> Mapping | None:
@@ -123,7 +156,7 @@ def register(mapping: Mapping, store: Store, segment: str, descriptor: Descripto
     """Record which segment a new mapping is, so that `find` and `containing` give it."""
     global _is_busy
     mapping.store, mapping.id, mapping.descriptor, mapping.backing = store, segment, descriptor, backing
-    mapping.aliases = mapping.export_flag = None
+    mapping.aliases = mapping.export_flag = mapping.value = mapping.clean_at_fault = None
     reference = weakref.ref(mapping)
     with fork.guard:
         if len(_unsorted) > _clean_at and not _is_busy:

@@ -1,5 +1,6 @@
 """The memory that no name accounts for."""
 
+import collections
 import os
 from typing import NamedTuple
 
@@ -25,8 +26,13 @@ def survey(store: Store) -> list[Share]:
     accounted = {segment for name in directory.names() if (segment := directory.resolve(name))}
     links = list(map(holds.parse, directory.entries(HOLDS)))
     parts = [(part, hold.whole) for part, hold in links if isinstance(hold, holds.PartOf)]
-    while more := {part for part, whole in parts if whole in accounted} - accounted:
-        accounted |= more
+    parts_of = collections.defaultdict(list)
+    for part, whole in parts:
+        parts_of[whole].append(part)
+    pending = list(accounted & parts_of.keys())
+    while pending:
+        accounted.update(found_parts := parts_of.pop(pending.pop(), []))
+        pending += found_parts
     senders = {
         segment: hold.senders[0][0] for segment, hold in links if isinstance(hold, holds.Ticket) and hold.senders
     }

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shmarray._api import Keep, arguments
+from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._arrays import Array, dtypes, layout, memories
-from shmarray._arrays.table import Table, describe_bytes
+from shmarray._arrays.table import Table
 from shmarray._client import Store, catalog, creation, parallel, store as stores
 from shmarray._client.creation import Naming
 from shmarray._errors import FormatError
@@ -26,7 +26,7 @@ def load(
     *,
     name: str | None = None,
     device: object = "cpu",
-    keep: Keep = False,
+    keep: Keep = NO_KEEP,
     version: str | None = None,
     replace: bool = False,
     format: str | None = None,
@@ -95,7 +95,7 @@ def _build(store: Store, contents: Contents, device: int | None, as_tensors: boo
     arrays = _read(store, list(unread.values()), stored, device, is_dict, progress) if unread else []
     kind = TENSOR if as_tensors else ARRAY
     made = {key: packing.unpack(kind, [array], None) for key, array in zip(unread, arrays, strict=True)}
-    obj = made if is_dict else made[""]
+    obj = (contents.rest or {}) | made if is_dict else made[""]
     return obj if contents.build is None else contents.build(obj)
 
 
@@ -123,8 +123,10 @@ def _read(
     table = Table(gpu.backing(device))
     for array, dtype in zip(unread, stored, strict=True):
         table.add_room(layout.packed_entry(array.shape, dtype, array.fortran, array.dims), array.nbytes)
-    descriptor = describe_bytes(table.size) if is_dict else table.describe()
-    arrays = making.fill(creation.allocate(store, descriptor, table.backing).mapping, table)
+    if is_dict:
+        arrays = making.store_bytes(store, table)
+    else:
+        arrays = making.fill(creation.allocate(store, table.describe(), table.backing).mapping, table)
     steps = [
         (source, array, start)
         for source, array in zip(unread, arrays, strict=True)

@@ -136,3 +136,5 @@ class Contents:
 
     arrays: Unread | dict[str, Unread]
     build: Callable[[Any], Any] | None = None
+    # If the dict has more than arrays: all its keys in order, with the values of those that are no arrays.
+    rest: dict[str, bytes | None] | None = None

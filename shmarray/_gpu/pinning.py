@@ -34,11 +34,6 @@ _registered: dict[int, _Registration] = {}
 fork.at(fork.Step.FORGET_GPU, _registered.clear)
 
 
-def _range_of(array: Array) -> _Range:
-    low, high = layout.extent(array.shape, array.strides, array.itemsize)
-    return layout.address_of(array) + low, layout.address_of(array) + high
-
-
 def _whole_of(array: Array) -> Mapping | Array:
     if (place := places.locate(array)) is not None:
         return place.memory
@@ -51,7 +46,7 @@ def pin(array: Array) -> None:
     if array.nbytes:
         with fork.guard:
             ranges = _register(whole := _whole_of(array)).ranges
-            ranges.add(_range_of(array))
+            ranges.add(layout.byte_range(array))
             # A loader waits for copies from a slot only if it pinned that slot itself, so it must not reuse this one.
             if isinstance(whole, Mapping) and _WHOLE not in ranges:
                 whole.note_export()
@@ -76,7 +71,7 @@ def _register(whole: Mapping | Array) -> _Registration:
         # To pin a private mapping for writing would copy every page of it.
         read_only = whole.mode == "r"
     else:
-        (start, stop), read_only = _range_of(whole), isinstance(whole, np.memmap) and whole.mode == "r"
+        (start, stop), read_only = layout.byte_range(whole), isinstance(whole, np.memmap) and whole.mode == "r"
     registration = _Registration(driver.device_in_use(), start)
     driver.pin(registration.device, start, stop - start, read_only=read_only)
     _registered[id(whole)] = registration
@@ -102,7 +97,7 @@ def _wait_and_unregister(key: int, _: object = None) -> None:
 
 
 def unpin(array: Array) -> None:
-    whole, (start, stop) = _whole_of(array), _range_of(array)
+    whole, (start, stop) = _whole_of(array), layout.byte_range(array)
     with fork.guard:
         if (registration := _registered.get(id(whole))) is None:
             return

@@ -1,16 +1,18 @@
 """One file for each foreign library. Only these files import such a library or use its private names.
 
-To add an array library, write a file here that registers an `Adapter` for each of its classes, as `pyarrow.py` does,
+To add an array library, write a file here that registers an `Adapter` for each of its classes, as `scipy.py` does,
 and list it in `_FILES`. Look up any private name with `private.find`, and fall back to something safe without it.
 """
 
 import functools
 
-import shmarray._interop.multiprocessing  # noqa: F401  First, since it imports all that the other files need.
+# First, since they import all that the other files need.
+import shmarray._interop.multiprocessing
+import shmarray._interop.picklers  # noqa: F401
 from shmarray import _extras
 
 # Each file is imported as soon as the module of that name is, whoever imports that.
-_FILES = ("cupy", "joblib", "numpy.ma", "pandas", "pyarrow", "torch")
+_FILES = ("cupy", "numpy.ma", "pandas", "polars", "pyarrow", "scipy.sparse", "torch")
 
 for _module in _FILES:
     # Unlike `importlib.import_module`, this does not raise if two threads are importing the two in opposite order.

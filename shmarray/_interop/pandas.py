@@ -1,11 +1,10 @@
 """pandas. Its columns are NumPy's or Arrow's arrays, which pickle finds by itself, with one exception."""
 
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import pandas
 
-from shmarray._arrays import places
 from shmarray._interop import private
 from shmarray._pickling import Adapter, Options, adapters
 
@@ -18,10 +17,19 @@ class _ArrowColumn(Adapter):
         return object.__new__, (type(obj),), vars(obj) | ({"_cache": {}} if "_cache" in vars(obj) else {})
 
     def send(self, obj: Any) -> Any:
-        buffers = (buffer for chunk in obj.__arrow_array__().chunks for buffer in chunk.buffers() if buffer)
-        is_shared = any(places.locate(np.frombuffer(buffer, np.uint8)) for buffer in buffers)
+        is_shared = adapters.library("pyarrow").has_shared_buffer(obj.__arrow_array__().chunks)
         return self.take_apart(obj, Options()) if is_shared else NotImplemented
 
 
+class _Frame(Adapter):
+    # After `frame["b"] = frame["a"]` two columns share memory, until pandas sees a write to either.
+    has_separate_columns = True
+
+    def keys(self, obj: Any) -> Iterable[object] | None:
+        return obj.columns if isinstance(obj, pandas.DataFrame) else None
+
+
+adapters.register(pandas.DataFrame, _Frame())
+adapters.register(pandas.Series, _Frame())
 if (_column := private.find(pandas, "arrays.ArrowExtensionArray")) is not None:
     adapters.register(_column, _ArrowColumn())

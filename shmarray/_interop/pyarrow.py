@@ -1,6 +1,7 @@
-"""pyarrow. Its objects hand their buffers to pickle by themselves."""
+"""pyarrow. Its objects hand their buffers to pickle by themselves, but a slice hands over all of its parent's."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,68 @@ import pyarrow
 from shmarray._arrays import places
 from shmarray._pickling import Adapter, Options, adapters
 
+# For the types that point into any number of buffers. pyarrow has them since its version 16.
+_WITHOUT_VIEWS = {"string_view": pyarrow.large_string(), "binary_view": pyarrow.large_binary()}
+_LONGEST_INLINE_VIEW = 12
+
+
+def has_shared_buffer(chunks: Iterable[Any]) -> bool:
+    buffers = (buffer for chunk in chunks for buffer in chunk.buffers() if buffer and buffer.is_cpu)
+    return any(places.locate(np.frombuffer(buffer, np.uint8)) for buffer in buffers)
+
 
 class _Array(Adapter):
     def take_apart(self, obj: Any, options: Options) -> Any:
-        # A slice has all the buffers of its parent. Not every release can measure and join every type.
+        if isinstance(obj, pyarrow.DictionaryArray):
+            # So that its two arrays are each seen.
+            return _from_dictionary, (obj.indices, obj.dictionary, None, obj.type.ordered, False, False)
+        buffers = [buffer for buffer in obj.buffers() if buffer]
+        if (slices := options.slices) is None or not buffers or not all(buffer.is_cpu for buffer in buffers):
+            return NotImplemented
+        if not options.elements_only and any(options.can_refer(np.frombuffer(each, np.uint8)) for each in buffers):
+            return NotImplemented
+        ranges = [(buffer.address, buffer.address + buffer.size) for buffer in buffers]
+        # Not every release can measure and join every type.
         with contextlib.suppress(pyarrow.ArrowException):
-            if options.elements_only and obj.nbytes < obj.get_total_buffer_size() // 2:
-                return pyarrow.concat_arrays([obj]).__reduce__()
+            if not slices.is_decided:
+                slices.add(obj, ranges, _visible_bytes(obj))
+            elif slices.should_cut(ranges):
+                return _cut(obj).__reduce__()
         return NotImplemented
+
+
+_from_dictionary = pyarrow.DictionaryArray.from_arrays
+
+
+def _visible_bytes(array: Any) -> int:
+    """Without any dictionary inside it, which a cut would keep."""
+    if str(array.type) in _WITHOUT_VIEWS:
+        lengths = np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset)[::4]
+        return 16 * len(array) + int(lengths[lengths > _LONGEST_INLINE_VIEW].sum())
+    if _without_views(array.type) != array.type:
+        return _own_bytes(_cut(array))
+    return int(array.nbytes - max(array.get_total_buffer_size() - _own_bytes(array), 0))
+
+
+def _own_bytes(array: Any) -> int:
+    return sum({buffer.address: buffer.size for buffer in array.buffers() if buffer}.values())
+
+
+def _cut(array: Any) -> Any:
+    array = pyarrow.concat_arrays([array])
+    return array if (plain := _without_views(array.type)) == array.type else array.cast(plain).cast(array.type)
+
+
+def _without_views(kind: Any) -> Any:
+    fields = [kind.field(index) for index in range(kind.num_fields)]
+    fields = [field.with_type(_without_views(field.type)) for field in fields]
+    if pyarrow.types.is_struct(kind):
+        return pyarrow.struct(fields)
+    if pyarrow.types.is_large_list(kind):
+        return pyarrow.large_list(*fields)
+    if pyarrow.types.is_list(kind) or pyarrow.types.is_fixed_size_list(kind):
+        return pyarrow.list_(*fields, getattr(kind, "list_size", -1))
+    return _WITHOUT_VIEWS.get(str(kind), kind)
 
 
 class _Buffer(Adapter):
@@ -26,7 +81,14 @@ class _Buffer(Adapter):
         return NotImplemented
 
 
+class _Table(Adapter):
+    def keys(self, obj: Any) -> Iterable[object]:
+        return obj.schema.names  # type: ignore[no-any-return]
+
+
 adapters.register(pyarrow.Array, _Array())
 adapters.register(pyarrow.Buffer, _Buffer())
+adapters.register(pyarrow.Table, _Table())
+adapters.register(pyarrow.RecordBatch, _Table())
 # It speaks DLPack, and would otherwise come back as a NumPy array.
 adapters.register(pyarrow.Tensor, adapters.OTHER)

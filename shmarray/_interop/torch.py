@@ -272,6 +272,9 @@ class _Tensor(Adapter):
 
 
 class _Storage(Adapter):
+    # torch has no read-only flag.
+    can_overlap = False
+
     def leaf(self, obj: Any, options: Options) -> Leaf:
         storage, dtype = (obj, None) if isinstance(obj, torch.UntypedStorage) else _untyped_parts(obj)
         return Leaf(storage, bytes_of, ("storage", dtype))

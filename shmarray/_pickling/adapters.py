@@ -8,12 +8,13 @@ import copyreg
 import functools
 import importlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmarray._arrays import Array, OnGpu, dtypes, layout, places
+from shmarray._pickling.slices import Slices
 from shmarray._store.descriptor import ARRAY, TENSOR
 
 _DLPACK_HOST_DEVICES = (1, 3)
@@ -22,10 +23,14 @@ _DLPACK_HOST_DEVICES = (1, 3)
 class Options(NamedTuple):
     # Whether an array may stay where it lies, rather than be copied.
     can_refer: Callable[[Array], bool] = lambda _: True
-    # Whether a tensor, an Arrow array or a container is to come without the rest of the data that it is a part of.
+    # Whether a tensor or a container is to come without the rest of the data that it is a part of.
     elements_only: bool = False
     # "cpu" or "cuda", if the arrays are to be moved there.
     moving_to: str | None = None
+    # Whether the result is for the store, where many processes read it at once.
+    is_stored: bool = False
+    # `pack` sets this if private arrays are going to be copied, so that it matters how large they are.
+    slices: Slices | None = None
 
 
 class Leaf(NamedTuple):
@@ -36,6 +41,8 @@ class Leaf(NamedTuple):
     to_array: Callable[[Any], Array]
     # What to make of the array when it is read, as docs/format.md lists. If empty, it stays an array.
     tag: tuple[object, ...] = ()
+    # What tells equal owners that are different objects. By default it is the owner's id.
+    key: object = None
 
 
 class Adapter:
@@ -44,6 +51,10 @@ class Adapter:
     # ARRAY or TENSOR, for a class whose objects can each be one array.
     stored_as: str | None = None
     can_move_to_gpu = True
+    # Whether its leaves may be stored over the same bytes as others, which makes them read-only.
+    can_overlap = True
+    # Whether it is a table whose columns may be written to one by one, even if they now share memory.
+    has_separate_columns = False
 
     def for_class(self, cls: type) -> "Adapter":
         """The adapter of `cls`, which is the class that this one was registered for or a subclass."""
@@ -60,6 +71,10 @@ class Adapter:
     def readable(self, obj: Any) -> Any:
         """Something that `np.asarray` takes."""
         return obj
+
+    def keys(self, obj: Any) -> Iterable[object] | None:
+        """Its top-level keys or columns."""
+        return obj.keys() if isinstance(obj, Mapping) else None
 
     def leaf(self, obj: Any, options: Options) -> Leaf | None:
         return None
@@ -177,7 +192,9 @@ class _Buffer(Adapter):
     can_move_to_gpu = False
 
     def leaf(self, obj: pickle.PickleBuffer, options: Options) -> Leaf:
-        return Leaf(obj, lambda buffer: np.frombuffer(buffer.raw(), np.uint8), ("buffer", obj.raw().readonly))
+        # Arrow hands over a new object each time that it meets one buffer.
+        array, readonly = np.frombuffer(obj.raw(), np.uint8), obj.raw().readonly
+        return Leaf(array, np.asarray, ("buffer", readonly), layout.byte_range(array))
 
 
 class DLPack(Adapter):
@@ -203,8 +220,7 @@ class DLPack(Adapter):
 class _Container(Adapter):
     """Ours. Each has a `_reduce_shared`, beside the `__reduce__` that stores its values."""
 
-    def for_class(self, cls: type) -> Adapter:
-        return self if cls.__module__.startswith("shmarray") else OTHER
+    can_move_to_gpu = False
 
     def take_apart(self, obj: Any, options: Options) -> Any:
         return NotImplemented if options.elements_only else obj._reduce_shared(options.can_refer)

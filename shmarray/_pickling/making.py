@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from shmarray._arrays import Array, places
-from shmarray._arrays.table import Table
+from shmarray._arrays.table import Table, describe_bytes
 from shmarray._client import Mapping, Store, aliases, creation
 from shmarray._client.creation import Naming
 from shmarray._errors import NotFoundError, PrivateCopyWarning
@@ -49,6 +49,12 @@ def make(
         if table.parts:
             aliases.add(naming.name, value, [part for _, part in table.parts.values()])
         return value, obj
+
+
+def store_bytes(store: Store, table: Table) -> list[Array]:
+    """The table's arrays, in a new segment that is no value itself. A value must refer to it."""
+    (descriptor := describe_bytes(table.size)).bytes_only = True
+    return fill(creation.allocate(store, descriptor, table.backing, pieces=table.pieces).mapping, table)
 
 
 def fill(value: Mapping, table: Table) -> list[Array]:

@@ -6,20 +6,21 @@ A persistent id is an index into the table, or a tuple that begins with what to 
 import copy
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from shmarray._arrays import Array, OnGpu, layout
 from shmarray._errors import CudaError, FormatError
 from shmarray._pickling import adapters
 from shmarray._pickling.adapters import ADAPTERS, OTHER, Adapter, Options
+from shmarray._pickling.slices import Slices
 from shmarray._store.descriptor import ARRAY, TENSOR
 
 ALIGNMENT = 64
 AS_IT_IS, ELEMENTS_ONLY = Options(), Options(elements_only=True)
 
 # Libraries whose objects would take the other device's arrays without complaint, and break later.
-_CANNOT_MOVE_TO = {"cuda": ("pandas", "pyarrow", "scipy", "shmarray"), "cpu": ("cupyx",)}
+_CANNOT_MOVE_TO = {"cuda": ("pandas", "polars", "pyarrow", "scipy"), "cpu": ("cupyx",)}
 
 
 class Packed(NamedTuple):
@@ -27,15 +28,20 @@ class Packed(NamedTuple):
     leaves: list[Array]
     # None for a bare array or tensor.
     pickle: bytes | None
+    # The indices of the leaves that cannot overlap, and the objects that have separate columns. See `Adapter`.
+    alone: Container[int] = ()
+    tables: Sequence[object] = ()
 
 
 def pack(obj: object, options: Options = AS_IT_IS) -> Packed:
     adapter = ADAPTERS[type(obj)]
     if adapter.stored_as is not None and (array := adapter.bare(obj)) is not None:
         return Packed(adapter.stored_as, [array], None)
-    packer = _Packer(file := io.BytesIO(), options)
-    packer.dump(obj)
-    return Packed(f"{type(obj).__module__}.{type(obj).__qualname__}", packer.leaves, file.getvalue())
+    if not (options.is_stored or options.elements_only):
+        return _Packer(options).pack(obj)
+    options = options._replace(slices=(slices := Slices()))
+    packed = _Packer(options).pack(obj)
+    return _Packer(options).pack(obj) if slices.decide() else packed
 
 
 def private_copy(obj: Any) -> Any:
@@ -61,28 +67,40 @@ def unpack(type_name: str, leaves: Sequence[Array], pickled: bytes | None, *, im
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, options: Options) -> None:
-        super().__init__(file, protocol=5)
-        self.leaves: list[Array] = []
+    def __init__(self, options: Options) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self._leaves: list[Array] = []
+        self._alone: set[int] = set()
+        self._tables: list[object] = []
         self._options = options
-        # By id. Each owner is kept, or its id might pass to another object.
-        self._seen: dict[int, tuple[int, object]] = {}
+        # Each owner is kept, or its id might pass to another object.
+        self._seen: dict[object, tuple[int, object]] = {}
+
+    def pack(self, obj: object) -> Packed:
+        self.dump(obj)
+        type_name = f"{type(obj).__module__}.{type(obj).__qualname__}"
+        return Packed(type_name, self._leaves, self._file.getvalue(), self._alone, self._tables)
 
     def persistent_id(self, obj: Any) -> object:
         if (adapter := ADAPTERS[type(obj)]) is OTHER or (leaf := adapter.leaf(obj, self._options)) is None:
             return None
-        owner, to_array, tag = leaf
+        owner, to_array, tag, key = leaf
         if not adapter.can_move_to_gpu:
             self._check_move(obj, adapter)
-        if id(owner) not in self._seen:
-            self._seen[id(owner)] = len(self.leaves), owner
-            self.leaves.append(to_array(owner))
-        index = self._seen[id(owner)][0]
+        if (key := key or id(owner)) not in self._seen:
+            self._seen[key] = len(self._leaves), owner
+            self._leaves.append(to_array(owner))
+        index = self._seen[key][0]
+        if not adapter.can_overlap:
+            self._alone.add(index)
         return (tag[0], index, *tag[1:]) if tag else index
 
     def reducer_override(self, obj: Any) -> Any:
         adapter = ADAPTERS[type(obj)]
         self._check_move(obj, adapter)
+        if adapter.has_separate_columns:
+            self._tables.append(obj)
         return adapter.take_apart(obj, self._options)
 
     def _check_move(self, obj: object, adapter: Adapter) -> None:

@@ -1,19 +1,22 @@
 """The plan for `share`: which of an object's arrays stay where they are, and which are copied."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import Array, device_of, dtypes, layout, places
+from shmarray._arrays import Array, device_of, dtypes, layout, overlap, places
 from shmarray._arrays.places import Place
-from shmarray._arrays.table import Table, describe_bytes
+from shmarray._arrays.table import Table
 from shmarray._client import Mapping, Store, catalog, creation
 from shmarray._client.creation import UNNAMED, Naming
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters, making, packing
+from shmarray._pickling import adapters, culprits, making, packing
 from shmarray._pickling.adapters import ADAPTERS, ARRAYS, Options
 from shmarray._store.descriptor import ARRAY, TENSOR, ArrayEntry
+
+_MOST_KEYS = 1000
 
 
 def put(
@@ -29,8 +32,12 @@ def put(
 ) -> tuple[Mapping, Any]:
     """The stored value, and the object over it. `depth` counts our functions between the user's code and this one."""
     finder, target = _Finder(store, copy), None if device is None else gpu.resolve(device)
-    options = Options(finder.can_refer, False, None if device is None else "cpu" if target is None else "cuda")
-    type_name, leaves, pickled = packing.pack(np.asarray(obj) if isinstance(obj, np.generic) else obj, options)
+    options = Options(finder.can_refer, False, None if device is None else "cpu" if target is None else "cuda", True)
+    try:
+        packed = packing.pack(np.asarray(obj) if isinstance(obj, np.generic) else obj, options)
+    except culprits.ERRORS as error:
+        raise culprits.explain(obj, error).with_traceback(error.__traceback__) from None
+    type_name, leaves, pickled = packed[:3]
     if pickled is None:
         if device is None:
             target = device_of(leaves[0])
@@ -48,11 +55,16 @@ def put(
         descriptor = table.describe(type_name)
     else:
         _check_object(obj, type_name, leaves, naming, dims)
-        table = _plan_object(finder, leaves, list(map(device_of, leaves)) if device is None else [target] * len(leaves))
+        targets = list(map(device_of, leaves)) if device is None else [target] * len(leaves)
+        table = _plan_object(finder, packed, targets, naming)
         start = table.add_bytes(np.frombuffer(pickled, np.uint8), len(pickled))
         descriptor = table.describe(type_name)
         # The private bytes are the most that they can come to, which leaves room in the trailer for the true figure.
-        descriptor.pickle, descriptor.private_nbytes = (start, len(pickled)), len(pickled) + table.nbytes
+        descriptor.pickle, descriptor.private_nbytes = (
+            (start, len(pickled)),
+            len(pickled) + sum(leaf.nbytes for leaf in leaves),
+        )
+        descriptor.keys = _keys_of(obj)
     descriptor.version = version
     return making.make(store, table, descriptor, naming, depth=depth + 1)
 
@@ -61,11 +73,11 @@ class _Finder:
     """Finds the arrays that need no copy, asking the store about each segment once."""
 
     def __init__(self, store: Store, copy: bool) -> None:
-        self.store, self._copy = store, copy
+        self.store, self.copy = store, copy
         self._in_store: dict[str, bool] = {}
 
     def can_refer(self, array: Array) -> bool:
-        return not self._copy and self.place_of(array, device_of(array)) is not None
+        return not self.copy and self.place_of(array, device_of(array)) is not None
 
     def place_of(self, array: Array, device: int | None) -> Place | None:
         """Where the array lies, if it may stay there when it is wanted on `device`."""
@@ -73,7 +85,7 @@ class _Finder:
             return None
         memory, stored = place.memory, place.memory.descriptor
         # A container's header cannot be copied out of its segment. If asked to copy, the container made a new one.
-        if self._copy and not (stored.adopts or (stored.grows and array.size and not place.offset)):
+        if self.copy and not (stored.adopts or (stored.grows and array.size and not place.offset)):
             return None
         if memory.id not in self._in_store:
             memory.note_export()
@@ -121,21 +133,61 @@ def _check_object(obj: Any, type_name: str, leaves: list[Array], naming: Naming,
         raise making.nothing_to_hold(type_name, "has no array")
 
 
-def _plan_object(finder: _Finder, leaves: list[Array], targets: list[int | None]) -> Table:
-    """Its own segment is on the host. So the arrays for each GPU are first copied there, into one allocation."""
+def _keys_of(obj: object) -> tuple[str | int, ...] | None:
+    if (keys := ADAPTERS[type(obj)].keys(obj)) is None:
+        return None
+    return tuple(
+        key if type(key) is int and key.bit_length() < 64 else str(key).encode(errors="backslashreplace").decode()
+        for key in itertools.islice(keys, _MOST_KEYS)
+    )
+
+
+def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | None], naming: Naming) -> Table:
+    """The object's own segment gets its new arrays only if all are on the host and it refers to no other segment.
+
+    Otherwise they first get a segment for each device. A later value that uses those arrays then keeps their bytes
+    alive, and not all that this object refers to.
+    """
+    leaves = packed.leaves
     found = list(map(finder.place_of, leaves, targets))
-    for device in set(targets) - {None}:
-        if indices := [index for index, target in enumerate(targets) if target == device and found[index] is None]:
-            on_gpu = Table(gpu.backing(device))
+    if any(leaf.size for leaf in leaves):
+        # An empty view must not keep a segment alive.
+        found = [
+            place if leaf.size or device_of(leaf) is not None else None
+            for leaf, place in zip(leaves, found, strict=True)
+        ]
+    new = [index for index, place in enumerate(found) if place is None]
+    on_host = {i: leaves[i] for i in new if targets[i] is device_of(leaves[i]) is None and leaves[i].size}
+    spans = {} if finder.copy else _find_spans(on_host, packed)
+
+    def add(table: Table, index: int) -> None:
+        table.add_view(spans[index].views[index], spans[index]) if index in spans else table.add(leaves[index])
+
+    if len(new) < len(leaves) or any(target is not None for target in targets):
+        by_device: dict[int | None, list[int]] = {}
+        for index in new:
+            if leaves[index].size or targets[index] is not None:
+                by_device.setdefault(targets[index], []).append(index)
+        if by_device and naming.name is not None and not naming.replace:
+            catalog.require_free(finder.store, naming.name)
+        for device, indices in by_device.items():
+            table = Table(gpu.backing(device))
             for index in indices:
-                on_gpu.add(leaves[index])
-            memory = creation.allocate(finder.store, describe_bytes(on_gpu.size), on_gpu.backing).mapping
-            for index, moved in zip(indices, making.fill(memory, on_gpu), strict=True):
+                add(table, index)
+            for index, moved in zip(indices, making.store_bytes(finder.store, table), strict=True):
                 leaves[index], found[index] = moved, places.locate(moved)
     table = Table()
-    for leaf, place in zip(leaves, found, strict=True):
-        if place is None:
-            table.add(leaf)
-        else:
-            table.add_reference(leaf, place)
+    for index, place in enumerate(found):
+        add(table, index) if place is None else table.add_reference(leaves[index], place, readonly=index in spans)
     return table
+
+
+def _find_spans(arrays: dict[int, Array], packed: packing.Packed) -> dict[int, overlap.Span]:
+    arrays = {index: array for index, array in arrays.items() if index not in packed.alone}
+    if not (spans := overlap.find_spans(arrays)) or not packed.tables:
+        return spans
+    separate = set()
+    for table in packed.tables:
+        columns = [layout.byte_range(leaf) for leaf in packing.pack(table).leaves if leaf.size]
+        separate |= {columns[each] for _, members in overlap.groups(columns) if len(members) > 1 for each in members}
+    return overlap.find_spans({i: array for i, array in arrays.items() if layout.byte_range(array) not in separate})

@@ -1,7 +1,7 @@
 """Pickling shared arrays by reference. Each message has one ticket for each stored value that it mentions."""
 
+import contextvars
 import os
-import pickle
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,9 @@ from shmarray._errors import PrivateCopyWarning
 from shmarray._pickling import frozen, packing
 from shmarray._pickling.adapters import ADAPTERS, ARRAYS, CONTAINERS, GPU_ARRAYS, OTHER, Adapter
 
-_MESSAGE = "_shmarray_message"
+_TAUGHT = "_shmarray_taught"
+# While a sender's pickler runs: its message, and those of the picklers that run inside it.
+_messages: contextvars.ContextVar["dict[object, Message] | None"] = contextvars.ContextVar("shmarray", default=None)
 
 _warned_about: set[stores.Store] = set()
 
@@ -81,14 +83,12 @@ class Message:
         return frozen.array_in, (self.segments[key], *layout, array.flags.writeable)
 
 
-def teach(pickler_class: Any) -> None:
-    """Make a pickler send shared arrays by reference.
+def teach(pickler_class: Any, *, is_sender: bool = True) -> None:
+    """Make a pickler send shared arrays by reference. One that is no sender does so only inside a sender's `dump`.
 
     We use `reducer_override`, because it sees subclasses, may decline, and outranks the reducers that torch registers.
     """
-    if not isinstance(pickler_class, type) or not issubclass(pickler_class, pickle.Pickler):
-        return
-    if _MESSAGE in vars(pickler_class):
+    if not isinstance(pickler_class, type) or not hasattr(pickler_class, "dump") or _TAUGHT in vars(pickler_class):
         return
     earlier: Callable[[Any, Any], Any] | None = getattr(pickler_class, "reducer_override", None)
     plain_dump = pickler_class.dump
@@ -97,26 +97,39 @@ def teach(pickler_class: Any) -> None:
     def reducer_override(pickler: Any, obj: Any) -> Any:
         adapter = ADAPTERS[type(obj)]
         # Private arrays, and views of them, are let through in the fewest steps.
-        if adapter is not other and (
-            adapter is not array
-            or ((base := obj.base) is not None and (type(base) is not ndarray or base.base is not None))
+        if (
+            adapter is not other
+            and (
+                adapter is not array
+                or ((base := obj.base) is not None and (type(base) is not ndarray or base.base is not None))
+            )
+            and (messages := _messages.get()) is not None
         ):
-            if pickler._shmarray_message is None:
-                pickler._shmarray_message = Message(with_tickets=True)
-            if (reduced := pickler._shmarray_message.reduce(obj, adapter)) is not NotImplemented:
+            if pickler not in messages:
+                messages[pickler] = Message(with_tickets=True)
+            if (reduced := messages[pickler].reduce(obj, adapter)) is not NotImplemented:
                 return reduced
         return NotImplemented if earlier is None else earlier(pickler, obj)
 
-    def dump(pickler: Any, obj: Any) -> None:
+    def dump_message(pickler: Any, obj: Any) -> None:
+        outer, messages = _messages.get(), {}  # type: ignore[var-annotated]
+        _messages.set(messages)
         try:
             plain_dump(pickler, obj)
         except BaseException:
             # The message will never be sent, so nothing is in transit.
-            if pickler._shmarray_message is not None:
-                pickler._shmarray_message.withdraw()
+            while messages:
+                messages.popitem()[1].withdraw()
             raise
-        finally:
-            pickler._shmarray_message = None
+        if outer is not None:
+            outer.update(messages)
 
-    for name, member in {_MESSAGE: None, "dump": dump, "reducer_override": reducer_override}.items():
+    def dump(pickler: Any, obj: Any) -> None:
+        if is_sender or _messages.get() is not None:
+            # In a context of its own, so that not even Ctrl-C can leave the variable set.
+            contextvars.copy_context().run(dump_message, pickler, obj)
+        else:
+            plain_dump(pickler, obj)
+
+    for name, member in {_TAUGHT: True, "dump": dump, "reducer_override": reducer_override}.items():
         setattr(pickler_class, name, member)

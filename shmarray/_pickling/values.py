@@ -24,7 +24,7 @@ def rebuild(value: Mapping) -> Any:
     parts: dict[int | None, Mapping] = {None: value}
     for index, part in enumerate(stored.refers):
         parts[index] = attachment.by_id(value.store, part, value.mode, through_hold=True)
-    for entry in stored.arrays:
+    for entry in value.entries():
         if entry.segment not in parts:
             raise FormatError("a stored array lies in a segment that its value does not refer to")
         # No array is a view of another, because SciPy copies one whose base is much larger than itself.
@@ -42,11 +42,12 @@ def arrays_in(obj: object) -> list[Array]:
 
 def value_of(obj: object) -> Mapping:
     """The stored value that `obj` belongs to."""
-    found = {place.value.id: place.value for place in map(places.locate, arrays_in(obj)) if place is not None}
+    located = [place for place in map(places.locate, arrays_in(obj)) if place is not None]
+    found = {place.value.id: place.value for place in located}
     if not found:
         raise ValueError(f"this {type(obj).__name__} is not in the store")
     for value in found.values():
-        if found.keys() <= {value.id, *value.descriptor.refers}:
+        if len(found) == 1 or {place.memory.id for place in located} <= {value.id, *value.descriptor.refers}:
             return value
     raise ValueError(f"this {type(obj).__name__} has arrays of {len(found)} stored values; pass one of its arrays")
 
@@ -54,7 +55,7 @@ def value_of(obj: object) -> Mapping:
 def is_stored_as(value: Mapping, packed: packing.Packed, found: Sequence[places.Place | None]) -> bool:
     """Whether rebuilding `value` would give just this object, whose leaves lie at `found`."""
     stored = value.descriptor
-    if packed.pickle is None or packed.pickle != pickle_of(value) or len(found) != len(stored.arrays):
+    if packed.pickle is None or packed.pickle != pickle_of(value) or len(found) != len(value.entries()):
         return False
     for leaf, place, entry in zip(packed.leaves, found, stored.arrays, strict=True):
         memory = value.id if entry.segment is None else stored.refers[entry.segment]

@@ -17,6 +17,7 @@ class ArrayEntry(msgspec.Struct, omit_defaults=True, gc=False):
     dims: tuple[str, ...] | None = None
     # An index into `Descriptor.refers`, or None for the segment's own data.
     segment: int | None = None
+    readonly: bool = False
 
 
 class Gpu(msgspec.Struct, omit_defaults=True, gc=False):
@@ -50,8 +51,14 @@ class Descriptor(msgspec.Struct, omit_defaults=True, gc=False):
     gpu: Gpu | None = None
     # Where those of `refers` are that are on a GPU.
     gpus: tuple[Gpu, ...] = ()
+    # Its bytes have a meaning only in the values that refer to it.
+    bytes_only: bool = False
+    # The first keys or columns of the object.
+    keys: tuple[str | int, ...] | None = None
     # Features that a reader must know to read the value rightly. Other new fields may be ignored.
     needs: tuple[str, ...] = ()
+    # Never stored. If a long `arrays` has not been read yet, the offset and length of its text in the segment.
+    unread: tuple[int, int] | None = None
 
 
 class _Refers(msgspec.Struct):
@@ -67,6 +74,7 @@ _KNOWN_FEATURES = frozenset({CUDA})
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Descriptor).decode
+_decode_arrays = msgspec.json.Decoder(list[ArrayEntry]).decode
 _decode_refers = msgspec.json.Decoder(_Refers).decode
 
 
@@ -79,6 +87,19 @@ def decode(text: bytes) -> Descriptor:
         unknown = sorted(set(descriptor.needs) - _KNOWN_FEATURES)
         raise FormatError(f"a stored value needs {unknown}, which this release lacks; upgrade shmarray")
     return descriptor
+
+
+def decode_arrays(text: bytes) -> list[ArrayEntry]:
+    try:
+        return _decode_arrays(text)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise FormatError(f"a stored value's table of arrays is damaged: {error}") from None
+
+
+def encode_around_arrays(value: Descriptor) -> tuple[bytes, bytes, bytes]:
+    """Its text in three pieces, of which the second is the list of arrays."""
+    before, key, after = encode(msgspec.structs.replace(value, arrays=[])).partition(b'"arrays":')
+    return before + key, encode(value.arrays), after.removeprefix(b"[]")
 
 
 def decode_refers(text: bytes) -> tuple[str, ...]:

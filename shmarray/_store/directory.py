@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import os
 import stat
 
@@ -61,13 +62,19 @@ class Directory:
     def open_segment(self, segment: str, flags: int) -> Handle:
         return open_handle(f"segments/{segment}", flags, self._opener)
 
+    def open_existing(self, entry: str, flags: int) -> Handle:
+        return open_handle(entry, flags, self._opener)
+
     def short_path(self, entry: str) -> str:
         """A path for calls that take no directory descriptor. It fits a socket address's 108 bytes."""
         return f"/proc/self/fd/{self.fd}/{entry}"
 
-    def entries(self, folder: str) -> list[str]:
+    def entries(self, folder: str, limit: int | None = None) -> list[str]:
         try:
-            return os.listdir(self.short_path(folder))
+            if limit is None:
+                return os.listdir(self.short_path(folder))
+            with os.scandir(self.short_path(folder)) as found:
+                return [entry.name for entry in itertools.islice(found, limit)]
         except FileNotFoundError:
             return []
 

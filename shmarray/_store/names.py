@@ -2,6 +2,8 @@
 
 import functools
 
+from shmarray._errors import ExistsError
+
 MAX_BYTES = 200
 
 # The prefix makes "." and ".." ordinary; "/" becomes a character that no name may contain.
@@ -38,3 +40,10 @@ def decode(file_name: bytes) -> str | None:
         return name if encode(name) == file_name else None
     except ValueError:
         return None
+
+
+def in_use(name: str) -> ExistsError:
+    return ExistsError(
+        f"the name {name!r} is in use. Pass `replace=True` to take it over, "
+        "or call `get_or_create` to use the value that is there"
+    )

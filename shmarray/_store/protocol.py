@@ -120,6 +120,8 @@ class SetKeep(Message):
 
     name: str
     keep: Keep
+    # If given, the keep is only lengthened, and only if the name still points at this segment.
+    lengthen: SegmentId | None = None
 
 
 class Status(Message):

@@ -15,15 +15,17 @@ FORMAT_VERSION = 1
 FOREVER = math.inf
 
 _MAGIC = b"SHMARRAY"
-_FOOTER = struct.Struct(f"<{names.MAX_BYTES}sdd16xQII8s")
+_FOOTER = struct.Struct(f"<{names.MAX_BYTES}sddQI4xQII8s")
 SMALLEST = _FOOTER.size
 _NAME_AND_KEEP = struct.Struct(f"<{names.MAX_BYTES}sd")
 _SECONDS = struct.Struct("<d")
 # How a growing segment begins: its owner's count, and the bytes that are committed.
-_GROWING_HEADER = struct.Struct("=QQ")
+GROWING_HEADER = struct.Struct("=QQ")
 _REFERS_TO_OTHERS, _GROWS, _ADOPTS = 1, 2, 4
 # Enough for the footer and a bare array's descriptor in one read.
 _FIRST_READ = 1024
+# A longer list is read only when the whole object is wanted, so that one array of it is quick to send or lock.
+_SHORT_TABLE = 32
 
 
 class Footer(NamedTuple):
@@ -38,23 +40,30 @@ class Footer(NamedTuple):
     grows: bool
     adopts: bool
     format_version: int
+    # Where a long list of arrays is in the descriptor. The size is 0 for a short list, and in the first release.
+    table_start: int
+    table_size: int
 
 
 def build(value: descriptor.Descriptor, name: str | None = None, keep: float = 0.0, size: int = 0) -> bytes:
     """The trailer of a new segment, to be written at `value.size`. `size` is that of one built before."""
-    text = descriptor.encode(value)
+    if len(value.arrays) > _SHORT_TABLE:
+        before, table, after = descriptor.encode_around_arrays(value)
+        text, table_at = before + table + after, (len(table), len(before))
+    else:
+        text, table_at = descriptor.encode(value), (0, 0)
     # Aligned, so that the footer lies in one page and each write to it is whole or absent.
     text = text.ljust(max(len(text) + -(value.size + len(text)) % SMALLEST, size - SMALLEST))
     flags = _REFERS_TO_OTHERS * bool(value.refers) | _GROWS * value.grows | _ADOPTS * value.adopts
-    return text + _FOOTER.pack((name or "").encode(), keep, 0.0, len(text), flags, FORMAT_VERSION, _MAGIC)
+    return text + _FOOTER.pack((name or "").encode(), keep, 0.0, *table_at, len(text), flags, FORMAT_VERSION, _MAGIC)
 
 
 @functools.lru_cache(maxsize=256)
 def _parse_footer(tail: bytes, file_size: int) -> Footer | None:
     if len(tail) < _FOOTER.size or not tail.endswith(_MAGIC):
         return None
-    raw, keep, idle_since, size, flags, version, _ = _FOOTER.unpack(tail)
-    if size > file_size - _FOOTER.size or not (keep >= 0 and 0 <= idle_since < math.inf):
+    raw, keep, idle_since, table_size, table_start, size, flags, version, _ = _FOOTER.unpack(tail)
+    if not (table_start + table_size <= size <= file_size - _FOOTER.size and keep >= 0 and 0 <= idle_since < math.inf):
         return None
     name = None
     if raw[0]:
@@ -64,7 +73,7 @@ def _parse_footer(tail: bytes, file_size: int) -> Footer | None:
         except ValueError:
             return None
     refers, grows, adopts = flags & _REFERS_TO_OTHERS > 0, flags & _GROWS > 0, flags & _ADOPTS > 0
-    return Footer(name, keep, idle_since, size, refers, grows, adopts, version)
+    return Footer(name, keep, idle_since, size, refers, grows, adopts, version, table_start, table_size)
 
 
 def read_footer(fd: int, file_size: int) -> Footer | None:
@@ -81,19 +90,27 @@ def charge(fd: int) -> int:
     size = os.fstat(fd).st_size
     if (footer := read_footer(fd, size)) and footer.grows:
         # From its header, not from `st_blocks`, which gVisor works out from the size. The last page is the trailer's.
-        committed: int = _GROWING_HEADER.unpack(os.pread(fd, _GROWING_HEADER.size, 0))[1]
+        committed: int = GROWING_HEADER.unpack(os.pread(fd, GROWING_HEADER.size, 0))[1]
         return min(max(committed, PAGE), size) + PAGE
     return round_up(size, PAGE)
 
 
 def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:
-    return read_all(fd, footer.descriptor_size, data_size(file_size, footer))
+    """With an empty list in place of a long one."""
+    start = data_size(file_size, footer)
+    if not footer.table_size:
+        return read_all(fd, footer.descriptor_size, start)
+    rest = start + footer.table_start + footer.table_size
+    return read_all(fd, footer.table_start, start) + b"[]" + read_all(fd, file_size - SMALLEST - rest, rest)
 
 
 def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
     tail = os.pread(fd, _FIRST_READ, file_size - _FIRST_READ if file_size > _FIRST_READ else 0)
     footer, value = _parse(tail, file_size)
-    return footer, value or _decode(_read_descriptor(fd, file_size, footer), file_size)
+    if value is None:
+        value = _decode(_read_descriptor(fd, file_size, footer), data_size(file_size, footer))
+        value.unread = (value.size + footer.table_start, footer.table_size) if footer.table_size else None
+    return footer, value
 
 
 # A server attaches the same values again and again.
@@ -108,12 +125,11 @@ def _parse(tail: bytes, file_size: int) -> tuple[Footer, descriptor.Descriptor |
             f"and this release reads format {FORMAT_VERSION}; upgrade shmarray"
         )
     start = len(tail) - SMALLEST - footer.descriptor_size
-    return footer, _decode(tail[start:-SMALLEST], file_size) if start >= 0 else None
+    return footer, _decode(tail[start:-SMALLEST], data_size(file_size, footer)) if start >= 0 else None
 
 
-def _decode(text: bytes, file_size: int) -> descriptor.Descriptor:
-    value, size = descriptor.decode(text), file_size - SMALLEST - len(text)
-    if value.size != size:
+def _decode(text: bytes, size: int) -> descriptor.Descriptor:
+    if (value := descriptor.decode(text)).size != size:
         raise FormatError(f"a stored value claims {value.size} bytes and has {size}")
     return value
 

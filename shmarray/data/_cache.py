@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from shmarray._api import Keep
+from shmarray._api import NO_KEEP, Keep
 from shmarray._api.constructors import zeros
 from shmarray._api.finding import get_or_create
 from shmarray._api.references import Ref, ref
@@ -46,7 +46,12 @@ _START, _STOP = range(2)
 
 
 def cached(
-    dataset: "_MapStyle[T]", name: str, *, version: str | None = None, keep: Keep = False, max_bytes: int | None = None
+    dataset: "_MapStyle[T]",
+    name: str,
+    *,
+    version: str | None = None,
+    keep: Keep = NO_KEEP,
+    max_bytes: int | None = None,
 ) -> "_Cached[T]":
     """Wrap a data set so that each sample is computed once, for all workers, epochs and jobs that use `name`.
 

@@ -5,9 +5,11 @@ import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from shmarray._api import Keep, arguments, finding
+import msgspec
+
+from shmarray._api import NO_KEEP, Keep, arguments, finding
 from shmarray._arrays import places
-from shmarray._client import Mapping, Mode, Store, attachment, creation, store as stores
+from shmarray._client import Mapping, Mode, Store, attachment, catalog, creation, store as stores
 from shmarray._client.creation import Naming
 from shmarray._errors import MismatchError
 from shmarray._interop import torch_distributed
@@ -26,7 +28,7 @@ def get_or_create(
     *,
     group: Any = None,
     version: str | None = None,
-    keep: Keep = False,
+    keep: Keep = NO_KEEP,
     mode: Mode = "r+",
 ) -> T:
     """As `shmarray.get_or_create`, for the ranks of a job on any number of hosts. Every rank must call it.
@@ -109,6 +111,7 @@ class _Rank:
         found = attachment.by_name(stores.current(), self._name, "r+")
         if found is not None and self._version in (None, found.descriptor.version):
             self._value = found
+            catalog.lengthen_keep(found, self._name, arguments.keep_seconds(self._keep))
         return self.report()
 
     def build(self, factory: Callable[[], object]) -> _Report:
@@ -125,7 +128,7 @@ class _Rank:
     def offer(self) -> list[Descriptor]:
         assert self._value is not None
         self.segments = _replicas.segments_of(self._value)
-        return [segment.descriptor for segment in self.segments]
+        return [msgspec.structs.replace(each.descriptor, arrays=each.entries(), unread=None) for each in self.segments]
 
     def allocate(self, originals: list[Descriptor]) -> None:
         _replicas.allocate(stores.current(), originals, self.segments)

@@ -201,3 +201,10 @@ def test_without_a_driver_a_gpu_is_refused_with_the_fix():
             attempt()
     with pytest.warns(UserWarning, match="pin_memory is ignored"):
         assert len(list(sa.data.DataLoader([1, 2], pin_memory=True))) == 2
+
+
+@pytest.mark.parametrize("dtype", [float, "?", ">i2", "U3", "m8[s]", "i1,f8"])
+def test_ones_and_zeros_like_are_numpys(dtype):
+    model = np.ones((2, 3), dtype, order="F")
+    for ours, theirs in ((sa.ones((2, 3), dtype, order="F"), model), (sa.zeros_like(model), np.zeros_like(model))):
+        assert (ours.dtype, ours.strides, ours.tolist()) == (theirs.dtype, theirs.strides, theirs.tolist())

@@ -1,5 +1,6 @@
 import pickle
 import sys
+import types
 from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
 
@@ -198,3 +199,13 @@ def test_a_missing_extra_is_named():
     """)
     assert ".[torch]" in printed
     assert ".[scipy]" in printed
+
+
+def test_what_cannot_be_pickled_is_named():
+    class Local:
+        pass
+
+    holder = types.SimpleNamespace(rows=np.zeros(1), steps=[len, lambda row: row])
+    for obj, path in (({"set": holder}, r"dict\['set'\]\.steps\[1\]"), ([np.zeros(1), Local()], r"list\[1\]")):
+        with pytest.raises((pickle.PicklingError, AttributeError), match=f"cannot share {path}: .*top level"):
+            sa.share(obj)

@@ -69,7 +69,9 @@ class SharedMemory(Backing):
     def attach(
         self, store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, answer: Answer | None
     ) -> Mapping:
-        return mappings.register(mappings.map_file(fd, descriptor.size or 1, mode), store, segment, descriptor, self)
+        # A list of arrays that is read later must be mapped too, since the file is closed by then.
+        length = sum(descriptor.unread) if descriptor.unread else descriptor.size or 1
+        return mappings.register(mappings.map_file(fd, length, mode), store, segment, descriptor, self)
 
 
 SHARED_MEMORY = SharedMemory()
