@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from shmarray import _extras as extras
-from shmarray._api import Keep, arguments
+from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._api.finding import lock
-from shmarray._api.sharing import share
 from shmarray._arrays import Array, layout, places
 from shmarray._arrays.table import Table
 from shmarray._client import attachment, creation, store as stores
+from shmarray._containers.container import Container
 from shmarray._errors import MismatchError, NotFoundError
 from shmarray._os import ordering
 from shmarray._pickling import adapters, making, sharing, values
@@ -30,15 +30,15 @@ _SLOT = np.dtype([("id", "S32"), ("ready", "?")])
 scipy_sparse: Any = extras.require("scipy.sparse")
 
 
-class Matrix:
+class Matrix(Container):
     """One sparse matrix in shared memory, in any of the formats COO, CSR and CSC. `+`, `-` and `*` are elementwise.
 
     Args:
         m: A 2-d sparse matrix or array of SciPy or torch.
-        name, keep: As for `share`.
+        name, keep, replace: As for `share`.
 
     Raises:
-        ExistsError: The name is in use.
+        ExistsError: The name is in use, and `replace` is false.
         StoreFullError: There is no room.
         MismatchError: The operands of an operator differ in dtype or shape.
 
@@ -50,14 +50,14 @@ class Matrix:
     """
 
     __module__ = "shmarray.sparse"
+    __slots__ = ("__dict__", "_attached", "_first", "_index", "_mode", "_slots")
 
-    def __init__(self, m: Any, *, name: str | None = None, keep: Keep = False) -> None:
-        arguments.naming(name, keep)
-        self.__setstate__((_to_scipy(m), _new_index()))
-        self.__setstate__(share(self, name=name, keep=keep)._state)
+    def __init__(self, m: Any, *, name: str | None = None, keep: Keep = NO_KEEP, replace: bool = False) -> None:
+        naming = arguments.naming(name, keep, replace)
+        self._publish((_to_scipy(m), _new_index()), naming)
 
-    def __setstate__(self, state: tuple[Any, Array]) -> None:
-        self._first, index = self._state = state
+    def _load(self, state: tuple[Any, Array]) -> None:
+        self._first, index = state
         place = places.locate(index)
         if place is None or not place.memory.descriptor.adopts:
             raise TypeError("a sparse.Matrix cannot be copied into this container; store one of its formats instead")
@@ -67,11 +67,11 @@ class Matrix:
         self._slots = values.rebuild(self._index)
         self._attached = {self._first.format: self._first}
 
-    def _reduce_shared(self, can_refer: Callable[[Array], bool]) -> Any:
+    def _shared_state(self, can_refer: Callable[[Array], bool]) -> Any:
         first, index = self._state
-        return object.__new__, (Matrix,), (first, index if can_refer(index) else _new_index())
+        return first, index if can_refer(index) else _new_index()
 
-    def __reduce__(self) -> Any:
+    def _reduce_values(self) -> Any:
         return Matrix, (self._first,)
 
     @property
@@ -132,7 +132,7 @@ class Matrix:
 
     def _build(self, format: str, slot: Any) -> None:
         store = self._index.store
-        value, _ = sharing.put(store, _canonical(self._first.asformat(format, copy=True)))
+        value, _ = sharing.put(store, self._first.asformat(format, copy=True))
         creation.add_hold(store, value.id, holds.PartOf(self._index.id))
         slot["ready"] = False
         ordering.fence()
@@ -165,9 +165,6 @@ class Matrix:
         return f"<shmarray.sparse.Matrix of {self.dtype} {self.shape} in {', '.join(self.formats)}>"
 
 
-adapters.register(Matrix, adapters.CONTAINERS)
-
-
 def _new_index() -> Array:
     table = Table()
     table.add_room(layout.packed_entry((len(_FORMATS),), _SLOT, False), len(_FORMATS) * _SLOT.itemsize)
@@ -185,15 +182,7 @@ def _to_scipy(m: Any) -> Any:
         raise TypeError(f"a Matrix is made from a SciPy or torch sparse matrix, not {type(m).__name__}")
     if m.ndim != 2:
         raise ValueError(f"a Matrix has 2 dimensions, not {m.ndim}")
-    return _canonical(getattr(scipy_sparse, f"{m.format if m.format in _FORMATS else 'csr'}_array")(m))
-
-
-def _canonical(m: Any) -> Any:
-    """SciPy would otherwise sort a compressed matrix in place, under its other readers."""
-    if m.format != "coo" and not m.has_canonical_format:
-        m = m.copy()
-        m.sum_duplicates()
-    return m
+    return getattr(scipy_sparse, f"{m.format if m.format in _FORMATS else 'csr'}_array")(m)
 
 
 def _from_torch(tensor: Any) -> Any:

@@ -8,22 +8,24 @@ import ctypes
 import enum
 import operator
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from shmarray._api import Keep, arguments
+from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._api.sharing import share
 from shmarray._arrays import Array, layout
 from shmarray._client import catalog, store as stores
-from shmarray._pickling import adapters, packing, records
+from shmarray._containers.container import Container
+from shmarray._pickling import packing, records
 
 T = TypeVar("T")
 
 _SMALLEST_CHUNK = 8 << 20
 _LARGEST_CHUNK = 1 << 30
 _LARGEST_ITEM = (1 << 32) - 1
+_OPTIONS = packing.ELEMENTS_ONLY._replace(is_stored=True)
 
 
 class _Encoding(enum.IntEnum):
@@ -40,7 +42,7 @@ _State = tuple[list[int], list[Array], Array, Array, Array]
 _Characters = ctypes.c_char * (_LARGEST_ITEM + 1)
 
 
-class SharedList(Sequence[T]):
+class SharedList(Container, Sequence[T]):
     """An immutable sequence of strings, bytes, arrays or any picklable records, stored once for all processes.
 
     Reading it writes to no page, so forked workers do not grow as they do with a `list`. Arrays come back as
@@ -48,10 +50,10 @@ class SharedList(Sequence[T]):
 
     Args:
         items: Any iterable. It is read once, a chunk at a time.
-        name, keep: As for `share`.
+        name, keep, replace: As for `share`.
 
     Raises:
-        ExistsError: The name is in use.
+        ExistsError: The name is in use, and `replace` is false.
         StoreFullError: There is no room.
         ValueError: An item has more than 4 GiB.
 
@@ -62,21 +64,19 @@ class SharedList(Sequence[T]):
     """
 
     __module__ = "shmarray"
-    __slots__ = ("__weakref__", "_chunk_of", "_starts", "_state", "_stops", "_text")
+    __slots__ = ("_chunk_of", "_starts", "_stops", "_text")
 
-    def __init__(self, items: Iterable[T], *, name: str | None = None, keep: Keep = False) -> None:
-        arguments.naming(name, keep)
-        if name is not None:
+    def __init__(
+        self, items: Iterable[T], *, name: str | None = None, keep: Keep = NO_KEEP, replace: bool = False
+    ) -> None:
+        naming = arguments.naming(name, keep, replace)
+        if name is not None and not replace:
             catalog.require_free(stores.current(), name)
         builder = _Builder()
         builder.extend(items)
-        self.__setstate__(builder.finish())
-        self.__setstate__(share(self, name=name, keep=keep)._state)
+        self._publish(builder.finish(), naming)
 
-    def _reduce_shared(self, _: Callable[[Array], bool]) -> Any:
-        return object.__new__, (type(self),), self._state
-
-    def __reduce__(self) -> Any:
+    def _reduce_values(self) -> Any:
         _, chunks, _, starts, stops = state = self._state
         # A slice has all the chunks of its list.
         if 2 * int((stops - starts).sum(dtype=np.uint64)) < sum(chunk.nbytes for chunk in chunks):
@@ -85,8 +85,8 @@ class SharedList(Sequence[T]):
             state = builder.finish()
         return object.__new__, (type(self),), state
 
-    def __setstate__(self, state: _State) -> None:
-        encodings, chunks, chunk_of, starts, stops = self._state = state
+    def _load(self, state: _State) -> None:
+        encodings, chunks, chunk_of, starts, stops = state
         for part in (*chunks, chunk_of, starts, stops):
             part.flags.writeable = False
         self._chunk_of, self._starts, self._stops = chunk_of.data, starts.data, stops.data
@@ -118,7 +118,7 @@ class SharedList(Sequence[T]):
     def _sliced(self, index: slice) -> "SharedList[T]":
         encodings, chunks, chunk_of, starts, stops = self._state
         part: SharedList[T] = object.__new__(type(self))
-        part.__setstate__((encodings, chunks, chunk_of[index], starts[index], stops[index]))
+        part._set((encodings, chunks, chunk_of[index], starts[index], stops[index]))
         return part
 
     def _decode(self, index: int) -> Any:
@@ -138,9 +138,6 @@ class SharedList(Sequence[T]):
 
     def __repr__(self) -> str:
         return f"<shmarray.SharedList of {len(self)} items>"
-
-
-adapters.register(SharedList, adapters.CONTAINERS)
 
 
 class _Builder:
@@ -198,7 +195,7 @@ def _encode(item: object) -> tuple[_Encoding, bytes | memoryview]:
             pass
     elif type(item) is bytes:
         return _Encoding.BYTES, item
-    packed = packing.pack(item, packing.ELEMENTS_ONLY)
+    packed = packing.pack(item, _OPTIONS)
     if packed.pickle is not None and not packed.leaves:
         return _Encoding.PICKLE, packed.pickle
     record = records.Record(packed)

@@ -8,33 +8,34 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._api import Keep, arguments
-from shmarray._api.sharing import share
+from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._arrays import Array, copying, dtypes
 from shmarray._client import store as stores
+from shmarray._containers.container import Container
 from shmarray._containers.growing import Growing
 from shmarray._pickling import adapters
 
 # Pickles name it here.
 from shmarray._pickling.frozen import filled_vector as _filled
 
-# A string is its length and its UTF-8 in a second segment, the heap. The element is its offset there,
+# A string is its length and its bytes in a second segment, the heap. The element is its offset there,
 # so that one write replaces it. Offset 0 is the empty string.
 _STRING_LENGTH = struct.Struct("<Q")
 # What each kind of number may be stored as.
 _FITS = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c"}
 
 
-class Vector:
+class Vector(Container):
     """A growable sequence of numbers, fixed-shape rows or strings, for many processes at once.
 
     Args:
-        dtype: Any fixed-size dtype; one with a shape, such as `("f4", (3,))` or `"float32x3"`, for rows; or `str`.
-        name, keep: As for `share`.
+        dtype: Any fixed-size dtype; one with a shape, such as `("f4", (3,))` or `"float32x3"`, for rows; or `str`
+            or `bytes`, for strings of any length.
+        name, keep, replace: As for `share`.
         capacity: For how many elements to reserve memory. The length starts at 0.
 
     Raises:
-        ExistsError: The name is in use.
+        ExistsError: The name is in use, and `replace` is false.
         StoreFullError: There is no room.
 
     Example:
@@ -45,43 +46,48 @@ class Vector:
     """
 
     __module__ = "shmarray"
+    __slots__ = ("__dict__", "_element", "_heap", "_row", "_size", "_slots", "_store", "_string_type")
 
-    def __init__(self, dtype: object, *, name: str | None = None, capacity: int = 0, keep: Keep = False) -> None:
-        arguments.naming(name, keep)
+    def __init__(
+        self, dtype: object, *, name: str | None = None, capacity: int = 0, keep: Keep = NO_KEEP, replace: bool = False
+    ) -> None:
+        naming = arguments.naming(name, keep, replace)
         if operator.index(capacity) < 0:
             raise ValueError(f"capacity cannot be negative: {capacity}")
-        is_text = dtype is str or (isinstance(dtype, str) and dtype in ("str", "string"))
-        element, row = dtypes.resolve(np.uint64 if is_text else dtype)
+        string_type = _string_type_of(dtype)
+        element, row = dtypes.resolve(np.uint64 if string_type else dtype)
         if not (size := element.itemsize * math.prod(row)):
             raise ValueError(f"the elements of a Vector must have a size, and {dtype!r} has none")
         store = stores.current()
-        heap = Growing.create(store, 0) if is_text else None
+        heap = Growing.create(store, 0) if string_type else None
         if heap is not None:
             heap.used = _STRING_LENGTH.size
         elements = Growing.create(store, operator.index(capacity) * size)
-        self.__setstate__((dtypes.encode(element), row, elements.header, heap.header if heap else None))
-        self.__setstate__(share(self, name=name, keep=keep)._state)
+        state = dtypes.encode(element), row, elements.header, heap.header if heap else None
+        # A fifth item makes a release that knows only text refuse it, rather than misread it.
+        self._publish((*state, "bytes") if string_type is bytes else state, naming)
 
-    def __setstate__(self, state: tuple[dtypes.Spelling, tuple[int, ...], Array, Array | None]) -> None:
-        spelling, self._row, header, heap = self._state = state
+    def _load(self, state: Any) -> None:
+        spelling, self._row, header, heap = state[:4]
+        self._string_type: type[str] | type[bytes] = bytes if state[4:] else str
         self._element = dtypes.decode(spelling)
         self._size = self._element.itemsize * math.prod(self._row)
         self._store = Growing(header)
         self._heap = None if heap is None else Growing(heap)
         self._slots = self._store.array((self._store.span // self._size, *self._row), self._element)
 
-    def _reduce_shared(self, can_refer: Callable[[Array], bool]) -> Any:
-        source = self if can_refer(self._store.header) else _filled(*self.__reduce__()[1])
-        return object.__new__, (Vector,), source._state
+    def _shared_state(self, can_refer: Callable[[Array], bool]) -> Any:
+        return self._state if can_refer(self._store.header) else _filled(*self._reduce_values()[1])._state
 
-    def __reduce__(self) -> Any:
-        return _filled, (self.dtype, self[:])
+    def _reduce_values(self) -> Any:
+        plain: Any = self._as_base()
+        return _filled, (plain.dtype, plain[:])
 
     @property
-    def dtype(self) -> np.dtype[Any] | type[str]:
-        """`str`, or a NumPy dtype, whose `shape` is that of a row."""
+    def dtype(self) -> np.dtype[Any] | type[str] | type[bytes]:
+        """`str`, `bytes`, or a NumPy dtype, whose `shape` is that of a row."""
         if self._heap is not None:
-            return str
+            return self._string_type
         return np.dtype((self._element, self._row)) if self._row else self._element
 
     def __len__(self) -> int:
@@ -111,7 +117,8 @@ class Vector:
             return slot
         start = int(slot) + _STRING_LENGTH.size
         heap = self._heap.bytes.data
-        return str(heap[start : start + _STRING_LENGTH.unpack_from(heap, int(slot))[0]], "utf-8", "surrogatepass")
+        data = heap[start : start + _STRING_LENGTH.unpack_from(heap, int(slot))[0]]
+        return str(data, "utf-8", "surrogatepass") if self._string_type is str else bytes(data)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self[:]
@@ -186,7 +193,7 @@ class Vector:
                 self._store.used = operator.index(size)
 
     def __repr__(self) -> str:
-        return f"<shmarray.Vector of {len(self)} {'str' if self._heap else self.dtype}>"
+        return f"<shmarray.Vector of {len(self)} {self._string_type.__name__ if self._heap else self.dtype}>"
 
     def _position(self, index: int) -> int:
         length, index = len(self), operator.index(index)
@@ -216,17 +223,29 @@ class Vector:
             raise TypeError("extend takes many elements; for one, use append")
         if self._heap is None:
             return _as_elements(values[:] if isinstance(values, Vector) else values, self._element, self._row)
-        return list(map(_encode_string, values))
+        strings = map(_encode_text if self._string_type is str else _check_bytes, values)
+        return [_STRING_LENGTH.pack(len(data)) + data for data in strings]
 
 
-adapters.register(Vector, adapters.CONTAINERS)
+def _string_type_of(dtype: Any) -> type | None:
+    """`str` or `bytes`, if it is any spelling of a string that has no length."""
+    try:
+        given = np.dtype(str if isinstance(dtype, str) and dtype == "string" else dtype)
+    except (TypeError, ValueError):
+        return None
+    return str if given.kind == "T" else None if given.itemsize else {"U": str, "S": bytes}.get(given.kind)
 
 
-def _encode_string(value: object) -> bytes:
+def _encode_text(value: object) -> bytes:
     if not isinstance(value, str):
         raise TypeError(f"a Vector of str cannot hold {type(value).__name__}")
-    data = value.encode("utf-8", "surrogatepass")
-    return _STRING_LENGTH.pack(len(data)) + data
+    return value.encode("utf-8", "surrogatepass")
+
+
+def _check_bytes(value: object) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"a Vector of bytes cannot hold {type(value).__name__}")
+    return bytes(value)
 
 
 def _as_elements(values: Any, element: dtypes.DType, row: tuple[int, ...]) -> Array:

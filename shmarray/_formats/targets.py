@@ -40,7 +40,7 @@ class Target(io.RawIOBase):
 
 def one_array(obj: object, holder: str) -> Array:
     """`holder` names the file or the entry, for errors."""
-    if isinstance(obj, Vector) and obj.dtype is not str:
+    if isinstance(obj, Vector) and isinstance(obj.dtype, np.dtype):
         obj = obj.array()
     if isinstance(obj, np.ma.MaskedArray):
         raise FormatError(f"{holder} cannot hold a mask; save the data and the mask as two arrays")

@@ -148,3 +148,21 @@ def test_concurrent_appends_are_all_kept_whole(new_peer):
 def test_fields_and_times_are_never_changed_silently(dtype, value, error):
     with pytest.raises(error):
         sa.Vector(dtype).append(value)
+
+
+@pytest.mark.parametrize("dtype", [bytes, "bytes", "S", np.bytes_])
+def test_byte_strings_have_any_length(dtype, peer):
+    values = [b"", b"\0\xff\0", b"x" * 100_000]
+    vector = sa.Vector(dtype, name="v")
+    vector.extend(values[:2])
+    vector.append(bytearray(values[2]))
+    assert vector.dtype is bytes and list(vector) == list(copy.deepcopy(vector)) == peer("sa.attach('v')[:]") == values
+    with pytest.raises(TypeError, match="of bytes cannot hold str"):
+        vector.append("text")
+
+
+@pytest.mark.parametrize("dtype", ["U", np.str_, np.dtype(str)])
+def test_a_string_dtype_with_no_length_means_any_length(dtype):
+    vector = sa.Vector(dtype)
+    vector.append("more than one")
+    assert vector.dtype is str and vector[0] == "more than one"
