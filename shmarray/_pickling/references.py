@@ -26,8 +26,11 @@ class _RefPickler(pickle.Pickler):
         return self.message.reduce(obj, ADAPTERS[type(obj)])
 
 
-def dumps(obj: Any, seconds: float) -> bytes:
-    """A pickle that attaches `obj`. It has no ticket. With `seconds`, the value stays that long after its last view."""
+def dumps(obj: Any, seconds: float) -> tuple[bytes, bytes]:
+    """A pickle that attaches `obj`, and the path of its store.
+
+    It has no ticket. With `seconds`, the value stays that long after its last view.
+    """
     packed = packing.pack(obj)
     found = list(map(places.locate_unmodified, packed.leaves))
     held = {place.value.id: place.value for place in found if place is not None}
@@ -43,4 +46,4 @@ def dumps(obj: Any, seconds: float) -> bytes:
         for value in held.values():
             attachment.supervised(value.store)
             creation.add_hold(value.store, value.id, holds.Linger(seconds))
-    return file.getvalue()
+    return file.getvalue(), next(iter(held.values())).store.raw_path
