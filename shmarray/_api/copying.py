@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shmarray._arrays import Array, device_of, places
-from shmarray._errors import MismatchError
 from shmarray._gpu import interface as gpu
+from shmarray._pickling import pairing
 from shmarray._pickling.adapters import array_of
 
 T = TypeVar("T")
@@ -16,12 +16,14 @@ def copy_into(dst: Any, src: Any, *, stream: object = None) -> None:
     """Copy `src` into `dst`, each on the host or on a GPU. Large host copies run on several threads.
 
     Args:
-        dst, src: NumPy arrays, CuPy arrays or tensors. Either may be strided, and they may overlap.
+        dst, src: NumPy arrays, CuPy arrays or tensors. Either may be strided, and they may overlap. Or two
+            objects of one structure, such as `state_dict`s. All their arrays are checked before any is copied.
         stream: CuPy's, torch's, or a handle as an integer. The copy is queued there, and both arrays stay alive
             until it is done.
 
     Raises:
-        MismatchError: They differ in shape or dtype, byte order apart.
+        MismatchError: They differ in shape or dtype, byte order apart. Or two objects differ in anything but the
+            contents of their arrays.
         ValueError: `dst` is read-only.
 
     Example:
@@ -30,15 +32,15 @@ def copy_into(dst: Any, src: Any, *, stream: object = None) -> None:
         >>> a.tolist()
         [0, 1, 2]
     """
-    dst, src = array_of(dst, "dst"), array_of(src, "src")
-    if dst.shape != src.shape or not np.can_cast(src.dtype, dst.dtype, "equiv"):
-        raise MismatchError(f"cannot copy {src.dtype} {src.shape} into {dst.dtype} {dst.shape}")
-    if not dst.flags.writeable:
-        raise ValueError("dst is read-only")
-    if stream is None and device_of(dst) is device_of(src) is None and places.may_overlap(dst, src):
-        np.copyto(dst, src if np.may_share_memory(dst, src) else src.copy())
-    else:
-        gpu.copy(dst, src, stream)
+    found = pairing.pairs(dst, src)
+    for index in pairing.overwritten_sources(found) if len(found) > 1 else ():
+        gpu.copy(snapshot := np.empty_like(found[index].src, subok=False), found[index].src)
+        found[index] = found[index]._replace(src=snapshot)
+    for _, target, source in found:
+        if stream is None and device_of(target) is device_of(source) is None and places.may_overlap(target, source):
+            np.copyto(target, source if np.may_share_memory(target, source) else source.copy())
+        else:
+            gpu.copy(target, source, stream)
 
 
 def record_stream(a: Any, stream: object) -> None:
