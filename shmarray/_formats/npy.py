@@ -37,6 +37,10 @@ def read_header(take: Callable[[int], bytes]) -> tuple[tuple[int, ...], dtypes.D
         raise FormatError(f"its header is damaged: {str(error)[:200]}") from None
     if dtype.hasobject:
         raise FormatError("it holds pickled Python objects, and files are never unpickled")
+    try:
+        dtypes.encode(dtype.base)
+    except TypeError as error:
+        raise FormatError(str(error)) from None
     if dtype.shape:
         dtype, lanes = dtypes.resolve(dtype)
         shape += lanes

@@ -15,7 +15,23 @@ from shmarray._formats.sources import Contents, Source, Unread
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 # The most that each method can make of one byte.
-_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032, zipfile.ZIP_BZIP2: 1 << 22, zipfile.ZIP_LZMA: 1 << 14}
+_IS_ENCRYPTED = 1
+# For the members that are no arrays, together. Each process gets its own copy of them.
+_MOST_OTHER_BYTES = 64 << 20
+_DAMAGE: tuple[type[Exception], ...] = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    RuntimeError,
+    UnicodeDecodeError,
+    OSError,
+)
+# Python may be built without it.
+with contextlib.suppress(ImportError):
+    import lzma
+
+    _DAMAGE += (lzma.LZMAError,)
 _SPARSE_PARTS = {"data", "format", "shape"}
 # By format, the sets of index arrays that SciPy may write.
 _INDICES = {
@@ -29,7 +45,10 @@ _INDICES = {
 def _zip_errors() -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError) as error:
+    except _DAMAGE as error:
+        # bz2 reports damage as an OSError that has no number.
+        if isinstance(error, OSError) and error.errno is not None:
+            raise
         raise FormatError(f"its zip archive is cut short or damaged: {error}") from None
 
 
@@ -43,13 +62,28 @@ def read(source: Source) -> Contents:
         first = min((member.header_offset for member in archive.infolist()), default=None)
         if first != (source.start if source.read(0, 4) == MAGICS[0] else None):
             raise FormatError("its zip directory is damaged, or is that of another archive after it")
-        members = [member for member in archive.infolist() if not member.filename.endswith("/")]
-        arrays = {member.filename.removesuffix(".npy"): _describe(source, archive, member) for member in members}
-    if len(arrays) < len(members):
-        raise FormatError("two of its arrays have one name")
-    if (indices := _sparse_indices(arrays)) is None:
-        return Contents(arrays)
+        members = [member for member in archive.infolist() if not _is_clutter(member.filename)]
+        described = {member.filename.removesuffix(".npy"): _describe(source, archive, member) for member in members}
+        if len(described) < len(members):
+            raise FormatError("two of its arrays have one name")
+        arrays = {key: member for key, member in described.items() if isinstance(member, Unread)}
+        others = {key: member for key, member in described.items() if not isinstance(member, Unread)}
+        if others and not arrays:
+            raise FormatError(f"it is a zip archive with no .npy file in it; it begins with {next(iter(others))!r}")
+        if sum(member.file_size for member in others.values()) > _MOST_OTHER_BYTES:
+            largest = max(others.values(), key=lambda member: member.file_size).filename
+            raise FormatError(f"its members that are no arrays, such as {largest!r}, have more than 64 MiB")
+        if (indices := _sparse_indices(arrays)) is None:
+            # As NumPy does, it gives their bytes.
+            return Contents(
+                arrays, rest={key: archive.read(others[key]) if key in others else None for key in described}
+            )
     return Contents(arrays, functools.partial(_sparse, extras.require("scipy.sparse"), indices))
+
+
+def _is_clutter(name: str) -> bool:
+    """A folder, or what macOS adds when it makes an archive."""
+    return name.endswith("/") or name.startswith("__MACOSX/") or name.rpartition("/")[2] == ".DS_Store"
 
 
 def _sparse_indices(arrays: dict[str, Unread]) -> tuple[str, ...] | None:
@@ -64,18 +98,27 @@ def _sparse_indices(arrays: dict[str, Unread]) -> tuple[str, ...] | None:
     return None
 
 
-def _describe(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Unread:
+def _describe(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Unread | zipfile.ZipInfo:
+    """The member itself if it is no array."""
+
     def take(size: int) -> bytes:
         sources.fill_from(file, memoryview(data := bytearray(size)))
         return bytes(data)
 
     try:
         if member.compress_type not in _EXPANSION:
-            raise FormatError("it is compressed in a way that NumPy does not use")
+            method = getattr(zipfile, "compressor_names", {}).get(member.compress_type, member.compress_type)
+            raise FormatError(f"it is compressed with the method {method!r}; only deflate, bzip2 and lzma can be read")
+        if member.flag_bits & _IS_ENCRYPTED:
+            raise FormatError("it is encrypted; unpack the archive with its password")
         source.require(member.compress_size)
         if member.header_offset < 0 or member.file_size > member.compress_size * _EXPANSION[member.compress_type]:
             raise FormatError("the archive's directory is damaged")
         with archive.open(member) as file:
+            if not member.filename.endswith(".npy"):
+                if file.read(len(npy.MAGIC)) != npy.MAGIC:
+                    return member
+                file.seek(0)
             (shape, dtype, fortran), start = npy.read_header(take), file.tell()
         array = Unread(shape, dtype, _Member(archive, member, start).read, fortran)
         if start + array.nbytes != member.file_size:
@@ -116,6 +159,9 @@ def _sparse(sparse: Any, indices: tuple[str, ...], parts: dict[str, Any]) -> Any
         matrix = kind((parts["data"], *index), shape=tuple(parts["shape"].tolist()))
         if hasattr(matrix, "check_format"):
             matrix.check_format()
+        # In place, while nobody else has it. `share` would otherwise make a sorted copy.
+        if "indptr" in parts and not matrix.has_canonical_format:
+            matrix.sum_duplicates()
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
         raise FormatError(f"its sparse matrix is inconsistent: {error}") from None
     return matrix
@@ -123,7 +169,7 @@ def _sparse(sparse: Any, indices: tuple[str, ...], parts: dict[str, Any]) -> Any
 
 def as_scipy(obj: Any) -> Any:
     """None unless it is a sparse matrix."""
-    if type(obj).__module__ == "shmarray.sparse":
+    if "shmarray.sparse" in sys.modules and isinstance(obj, sys.modules["shmarray.sparse"].Matrix):
         return obj._first
     return obj if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(obj) else None
 
