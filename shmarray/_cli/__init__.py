@@ -5,13 +5,14 @@ import sys
 
 import click
 
+from shmarray import __version__
 from shmarray._cli import daemon, data, doctor, look
 from shmarray._cli.text import printable
 from shmarray._errors import Error
 
 
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="shmarray", message="shmarray %(version)s")
+@click.version_option(__version__, message="shmarray %(version)s")
 @click.pass_context
 def cli(context: click.Context) -> None:
     """Look at and manage a store of shared-memory arrays.

@@ -1,5 +1,6 @@
 """The commands that move data: put, get and rm."""
 
+import fnmatch
 import math
 import signal
 import sys
@@ -11,22 +12,35 @@ from shmarray._cli.completion import stored_names
 from shmarray._errors import ExistsError, NotFoundError
 
 
+def _seconds(context: click.Context, option: click.Parameter, given: str | None) -> float:
+    if given is None:
+        return math.inf
+    if not (seconds := text.parse_duration(given)):
+        raise click.BadParameter(f"{given!r} is no length of time; write one such as 90s, 30m, 12h or 7d.")
+    return seconds
+
+
 @click.command(short_help="Store a file under a name.")
 @click.argument("name")
 @click.argument("file", type=click.Path(readable=False))
-def put(name: str, file: str) -> None:
+@click.option("--replace", is_flag=True, help="Take over NAME atomically if it is in use.")
+@click.option("--keep", metavar="TIME", callback=_seconds, help="Remove it after this long unused, such as 30m.")
+@click.option("--version", metavar="TEXT", help="The version, which get_or_create compares.")
+def put(name: str, file: str, replace: bool, keep: float, version: str | None) -> None:
     """Store FILE under NAME, and keep it until `rm`.
 
     It may be npy, npz, safetensors, DGL, an Arrow tensor or GraphLearn's, whatever its extension.
     """
     from shmarray._client.creation import Naming
     from shmarray._formats.loading import load_as
+    from shmarray._store import names
 
+    names.encode(name)
     try:
         with text.progress_bar() as progress:
-            load_as("/dev/stdin" if file == "-" else file, Naming(name, math.inf), progress=progress)
+            load_as("/dev/stdin" if file == "-" else file, Naming(name, keep, replace), version, progress=progress)
     except ExistsError:
-        raise ExistsError(f"the name {name!r} is in use; `shmarray rm` it, or choose another") from None
+        raise ExistsError(f"the name {name!r} is in use; pass --replace, or choose another") from None
 
 
 @click.command(short_help="Write a stored value to a file.")
@@ -58,14 +72,19 @@ def get(name: str, file: str) -> None:
 
 @click.command()
 @click.argument("names", metavar="NAME...", nargs=-1, required=True, shell_complete=stored_names)
-def rm(names: tuple[str, ...]) -> None:
+@click.option("--glob", is_flag=True, help="Take each NAME as a pattern, such as 'run-*'. Quote it.")
+def rm(names: tuple[str, ...], glob: bool) -> None:
     """Remove names. Processes that hold a value keep it."""
     from shmarray._client import catalog, store
 
-    failed = False
-    for name in names:
+    current, failed = store.current(), False
+    present = catalog.all_names(current) if glob else []
+    for given in names:
         try:
-            catalog.unlink(store.current(), name)
+            if not (matches := fnmatch.filter(present, given) if glob else [given]):
+                raise NotFoundError(f"no name matches {given!r} in the store {current.label}")
+            for name in matches:
+                catalog.unlink(current, name, missing_ok=glob)
         except (NotFoundError, ValueError) as error:
             text.complain(error)
             failed = True

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import shutil
 import sys
 import time
@@ -14,10 +15,13 @@ import click
 Rows = Sequence[Sequence[str]]
 
 _REFRESH_SECONDS = 1.0
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def printable(text: str) -> str:
     """`text` with everything that a terminal would act on spelt out."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -26,10 +30,17 @@ def complain(error: Exception) -> None:
 
 
 def duration(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
+    for unit, length in _UNITS.items():
+        if seconds >= 2 * length and unit != "s":
             return f"{seconds / length:.0f}{unit}"
     return f"{max(seconds, 0):.3g}s"
+
+
+def parse_duration(text: str) -> float | None:
+    """The seconds in "30m", "1.5h" or "1h30m"."""
+    if not re.fullmatch(r"(\d{1,9}(\.\d+)?[dhms])+", text):
+        return None
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(r"([\d.]+)(\w)", text))
 
 
 def print_json(document: object) -> None:

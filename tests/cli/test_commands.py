@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import pickle
@@ -215,3 +216,28 @@ def test_one_damaged_value_does_not_hide_the_others():
         file.write(bytes(16))
     done = cli("ls", check=False)
     assert ("good" in done.stdout, "cannot read 'bad'" in done.stderr) == (True, True)
+
+
+def test_put_takes_a_keep_and_a_version_and_replaces(tmp_path):
+    np.save(file := tmp_path / "a.npy", np.arange(3))
+    cli("put", "a", file)
+    assert "pass --replace" in cli("put", "a", file, check=False).stderr
+    cli("put", "a", file, "--replace", "--keep", "1h30m", "--version", "v2")
+    assert (sa.info("a").keep.total_seconds(), sa.info("a").version) == (5400, "v2")
+    for bad in ("30", "0s", "-1m", "soon"):
+        assert "no length of time" in cli("put", "b", file, f"--keep={bad}", check=False).stderr
+    sa.unlink("a")
+
+
+def test_rm_takes_patterns_only_when_asked():
+    held = [sa.zeros(1, name=name) for name in ("run/1", "run/2", "run*", "other")]
+    cli("rm", "run*")
+    assert len(sa.names()) == len(held) - 1
+    cli("rm", "--glob", "run*", "run/1")
+    assert sa.names() == ["other"]
+    assert "no name matches 'run*'" in cli("rm", "--glob", "run*", check=False).stderr
+
+
+def test_the_version_is_that_of_the_package():
+    assert cli("--version").stdout.split() == ["shmarray", sa.__version__]
+    assert sa.__version__ == importlib.metadata.version("shmarray")
