@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 import shmarray as sa
-from benchmarks.harness import GIB, MIB, empty_pool, race, report, timed, wake_free_memory
+from benchmarks.harness import GIB, MIB, empty_pool, race, report, stop_daemon, timed, wake_free_memory
 from shmarray._os import limits
 
 PICKLE = """
@@ -88,7 +88,58 @@ def pickling():
             child.communicate()
 
 
+def large_objects(count=100_000):
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    (worker := context.Process(target=lock_each, args=(theirs,))).start()
+
+    def send(array):
+        return timed(lambda: ours.send(array) or ours.recv(), 20)
+
+    objects = {size: sa.share([np.zeros(1) for _ in range(size)]) for size in (1, count)}
+    contenders = {f"of an object with {size:,}": send(obj[-1]) for size, obj in objects.items()}
+    report("send one array, and lock it there", race(contenders))
+    contenders = {f"of an object with {n:,}": timed(lambda o=o: sa.info(o[-1]).id, 100) for n, o in objects.items()}
+    report("info(array).id", race(contenders))
+    ours.send(None)
+    worker.join()
+
+
+def lock_each(connection):
+    while (array := connection.recv()) is not None:
+        with sa.lock(array):
+            del array
+        connection.send(None)
+
+
+def many_names(count=100_000):
+    for index in range(count):
+        sa.zeros(1, name=f"kept/{index}", keep=True)
+    command = [sys.executable, "-m", "shmarray", "ls"]
+
+    def exists(calls):
+        def measure():
+            stop_daemon()
+            first = timed(lambda: sa.exists("kept/0"))()
+            later = timed(lambda: sa.exists("kept/1"), 100)()
+            sa.stats()
+            return {"first": first, "later": later}[calls]
+
+        return measure
+
+    contenders = {
+        "exists, the first after the daemon has gone": exists("first"),
+        "exists, each later one": exists("later"),
+        "shmarray ls": timed(lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True)),
+    }
+    report(f"a store with {count:,} kept names", race(contenders, 3))
+    for name in sa.names():
+        sa.unlink(name)
+
+
 def run():
     sizes()
     clients()
     pickling()
+    large_objects()
+    many_names()
