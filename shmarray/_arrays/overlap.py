@@ -1,8 +1,8 @@
 """Finding arrays that view the same bytes, so that those bytes are stored once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from shmarray._arrays import Array, layout
@@ -11,8 +11,7 @@ from shmarray._os.memory import PAGE
 Range = tuple[int, int]
 
 
-@dataclass
-class Span:
+class Span(msgspec.Struct):
     """Bytes that are copied as they lie, for arrays that keep their strides."""
 
     address: int

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from shmarray._client import Mapping, Mode, Store, backings, mapping as mappings
 from shmarray._client.backings import Backing, Draft
@@ -27,14 +26,14 @@ _WORKER_PACKAGES = ("cuda.bindings", "cuda.pathfinder", "numpy")
 _WORKER_VARIABLES = ("LD_LIBRARY_PATH", "CUDA_", "_PYI_")
 
 
-@dataclass
 class GpuMemory(Backing):
-    device: int = 0
-    # Whether new memory is to be behind a classic IPC handle; and that handle, once the memory is mapped.
-    classic: bool = False
-    classic_handle: bytes | None = None
+    device: int
     # What cudaMalloc gives, and so what kernels count on.
     alignment = 256
+
+    def __init__(self, device: int = 0, classic: bool = False, classic_handle: bytes | None = None) -> None:
+        # Whether new memory is to be behind a classic IPC handle; and that handle, once the memory is mapped.
+        self.device, self.classic, self.classic_handle = device, classic, classic_handle
 
     def describe(self, descriptor: Descriptor) -> None:
         descriptor.gpu, descriptor.needs = devices.describe(self.device), (CUDA,)

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import shutil
 import sys
 
 from shmarray._errors import DaemonError
@@ -32,6 +31,9 @@ def python_command(module: str, *packages: str) -> list[str]:
 
 def _interpreter() -> str:
     """A Python that can load this one's extension modules. In uWSGI or mod_wsgi, `sys.executable` is the server."""
+    # Here, because it loads three compression libraries, which a program with a running daemon does not need.
+    import shutil
+
     if getattr(sys, "frozen", False):
         raise DaemonError(
             "cannot start the daemon: this frozen program was built without shmarray's PyInstaller hook. "
