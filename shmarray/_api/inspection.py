@@ -72,7 +72,8 @@ def _info(record: catalog.Record) -> Info:
     value, result = record.descriptor, object.__new__(Info)
     object.__setattr__(result, "_record", record)
     entry = value.arrays[0] if value.pickle is None and value.arrays else None
-    device = value.gpu or next(iter(value.gpus), None)
+    device = value.gpu or (value.gpus[0] if value.gpus else None)
+    grown = sum(catalog.grown_bytes(record.store, part) for part in value.growing) if value.growing else 0
     vars(result).update(
         id=record.id,
         name=record.name,
@@ -82,7 +83,7 @@ def _info(record: catalog.Record) -> Info:
         strides=entry.strides if entry else None,
         dims=entry.dims if entry else None,
         device=gpu.label(device),
-        nbytes=value.nbytes + sum(catalog.grown_bytes(record.store, part) for part in value.growing),
+        nbytes=value.nbytes + grown,
         private_nbytes=value.private_nbytes,
         keep=arguments.keep_from_seconds(record.keep),
         version=value.version,
@@ -158,10 +159,10 @@ def info(name_or_obj: object) -> Info:
 
 def infos(pattern: str, unreadable: Callable[[FormatError], None]) -> list[Info]:
     """`info` of each matching name, with one pass over the processes."""
-    records = []
+    store, records = stores.current(), []
     for name in _matching(pattern):
         try:
-            if (record := catalog.find_record(stores.current(), name)) is not None:
+            if (record := catalog.find_record(store, name)) is not None:
                 records.append(record)
         except FormatError as error:
             unreadable(error)

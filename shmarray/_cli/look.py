@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import functools
+import gc
 import json
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -34,8 +36,19 @@ def _keep(value: "Info") -> str:
     return "yes" if value.keep else "no"
 
 
-def _shape(value: "Info") -> str:
-    return "-" if value.shape is None else "x".join(map(str, value.shape)) or "()"
+# Many values are alike, and a store may have very many.
+@functools.lru_cache(maxsize=1024)
+def _kind_cells(type_name: str, shape: tuple[int, ...] | None, dtype: Any, device: str, nbytes: int) -> tuple[str, ...]:
+    return (
+        type_name.rpartition(".")[2],
+        "-" if shape is None else "x".join(map(str, shape)) or "()",
+        "-" if dtype is None else "record" if dtype.names else str(dtype),
+        device,
+        sizes.show(nbytes),
+    )
+
+
+_age = functools.lru_cache(maxsize=1024)(text.duration)
 
 
 def _command_of(pid: int) -> str:
@@ -50,21 +63,17 @@ def _command_of(pid: int) -> str:
 def _row(value: "Info") -> tuple[str, ...]:
     return (
         value.name or "",
-        value.type.rpartition(".")[2],
-        _shape(value),
-        "-" if value.dtype is None else "record" if value.dtype.names else str(value.dtype),
-        value.device,
-        sizes.show(value.nbytes),
+        *_kind_cells(value.type, value.shape, value.dtype, value.device, value.nbytes),
         _keep(value),
-        text.duration(int(time.time() - value.created.timestamp())),
+        _age(int(time.time() - value.created.timestamp())),
         str(len(value.holders)),
     )
 
 
-def _unnamed() -> list[str]:
+def _unnamed(values: "list[Info]") -> list[str]:
     from shmarray._client import store, unnamed
 
-    shares, lines = unnamed.survey(store.current()), []
+    shares, lines = unnamed.survey(store.current(), {value.name: value.id for value in values}), []
     for label, in_transit, verb in (("unnamed", False, "held"), ("in transit", True, "sent")):
         if group := [share for share in shares if share.in_transit == in_transit]:
             by_pid: collections.Counter[int] = collections.Counter()
@@ -87,14 +96,21 @@ def ls(pattern: str, as_json: bool, watch: bool) -> None:
 
     Beneath them is the memory that has no name.
     """
+    import msgspec
+
     from shmarray._api.inspection import infos
+
+    # Nothing here has cycles, and with many names the collector would take a third of the time.
+    gc.set_threshold(1_000_000)
 
     def render() -> object:
         values = infos(pattern, text.complain)
         if as_json:
-            return json.dumps(list(map(_document, values)), indent=None if watch else 2)
+            # The standard library is several times slower when it indents.
+            document = json.dumps(list(map(_document, values)))
+            return document if watch else msgspec.json.format(document)
         header = "NAME", "TYPE", "SHAPE", "DTYPE", "DEVICE", "SIZE", "KEEP", "AGE", "HOLDERS"
-        return text.table(header, list(map(_row, values)), _unnamed(), one_screen=watch)
+        return text.table(header, list(map(_row, values)), _unnamed(values), one_screen=watch)
 
     text.show(render, watch=watch)
 

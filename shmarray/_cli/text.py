@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import re
 import shutil
@@ -52,18 +53,24 @@ def table(header: Sequence[str], rows: Rows, notes: Sequence[str], *, one_screen
     from rich.cells import cell_len
     from rich.text import Span, Text
 
-    cells = [header, *([printable(cell) for cell in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    cells = [header, *rows]
+    everything = "".join(itertools.chain.from_iterable(rows))
+    # Then each character is one column wide, which is several times quicker to lay out.
+    is_plain = everything.isascii() and everything.isprintable()
+    if not is_plain:
+        cells = [list(map(printable, row)) for row in cells]
+    width_of: Callable[[str], int] = len if is_plain else cell_len
+    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
     gap, columns, lines = "  ", shutil.get_terminal_size().columns, []
     if sys.stdout.isatty() and sum(widths) + len(gap) * (len(widths) - 1) > columns:
         gap = " "
         widths[0] = max(len(header[0]), min(widths[0], columns - sum(widths[1:]) - len(widths) + 1))
-    for first, *rest in cells:
-        if cell_len(first) > widths[0]:
-            lines.append(first)
-            first = ""
-        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip((first, *rest), widths, strict=True))
-        lines.append(gap.join(padded).rstrip())
+    for row in cells:
+        if width_of(row[0]) > widths[0]:
+            lines.append(row[0])
+            row = "", *row[1:]
+        lengths = widths if is_plain else [n + len(cell) - cell_len(cell) for cell, n in zip(row, widths, strict=True)]
+        lines.append(gap.join(map(str.ljust, row, lengths)).rstrip())
     room = max(shutil.get_terminal_size().lines - len(notes) - 1, 2)
     if one_screen and sys.stdout.isatty() and len(lines) > room:
         lines[room - 1 :] = [f"... {len(lines) - room + 1} more lines; narrow it with a pattern"]

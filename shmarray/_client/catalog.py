@@ -11,7 +11,7 @@ from shmarray._client.attachment import not_found, resolve, supervised
 from shmarray._client.connection import FEW_SEGMENTS, ask, ensure_daemon, start_daemon
 from shmarray._client.exchange import NoDaemon
 from shmarray._errors import FormatError, NotFoundError
-from shmarray._os import File, fork, procfs, tracking
+from shmarray._os import File, fork, locks, procfs, tracking
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import POOL, SEGMENTS, Directory
@@ -118,8 +118,29 @@ def all_names(store: Store) -> list[str]:
     return [] if directory is None else sorted(directory.names())
 
 
+def _record_at_a_glance(store: Store, directory: Directory, name: str) -> Record | None:
+    """In the fewest system calls, for `ls`. None unless the value is in /dev/shm, and held or kept for ever."""
+    if (segment := directory.resolve(name)) is None:
+        return None
+    with fork.guard, directory.open_segment(segment, os.O_RDONLY) as file:
+        fd = file.fileno()
+        lock = locks.probe(fd)
+        footer, descriptor = trailer.read(fd, os.lseek(fd, 0, os.SEEK_END))
+        held_as = procfs.file_identity(fd) if lock == locks.SHARED else None
+    is_live = held_as or (lock == locks.NONE and footer.keep == trailer.FOREVER)
+    # If the segment died meanwhile, the warm pool may have given the file to another value.
+    if is_live and footer.name == name and directory.has(f"segments/{segment}"):
+        return Record(store, segment, name, footer.keep, descriptor, held_as)
+    return None
+
+
 def find_record(store: Store, name: str) -> Record | None:
     """The caller has called `tidied`."""
+    try:
+        if store.directory is not None and (record := _record_at_a_glance(store, store.directory, name)):
+            return record
+    except (FileNotFoundError, FormatError):
+        pass
     found = _open_named(store, store.directory, name)
     if found is None or store.directory is None:
         return None

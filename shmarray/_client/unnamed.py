@@ -2,6 +2,7 @@
 
 import collections
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shmarray._client import Store, catalog
@@ -18,12 +19,18 @@ class Share(NamedTuple):
     pids: tuple[int, ...]
 
 
-def survey(store: Store) -> list[Share]:
-    """One for each live segment that has no name and is no part of a named value."""
+def survey(store: Store, known: Mapping[str | None, str]) -> list[Share]:
+    """One for each live segment that has no name and is no part of a named value.
+
+    `known` has the ids of the names that the caller has just looked up.
+    """
     directory = catalog.tidied(store)
     if directory is None:
         return []
-    accounted = {segment for name in directory.names() if (segment := directory.resolve(name))}
+    segments = set(directory.entries(SEGMENTS))
+    if segments.issubset(known.values()):
+        return []
+    accounted = {known.get(name) or directory.resolve(name) or "" for name in directory.names()}
     links = list(map(holds.parse, directory.entries(HOLDS)))
     parts = [(part, hold.whole) for part, hold in links if isinstance(hold, holds.PartOf)]
     parts_of = collections.defaultdict(list)
@@ -38,7 +45,7 @@ def survey(store: Store) -> list[Share]:
     }
     senders |= {part: senders[whole] for part, whole in parts if whole in senders}
     found = {}
-    for segment in set(directory.entries(SEGMENTS)) - accounted:
+    for segment in segments - accounted:
         if (file := catalog.open_live(store, directory, segment)) is not None:
             with file:
                 found[segment] = _size(file.fileno()), procfs.file_identity(file.fileno())

@@ -37,7 +37,8 @@ def decode(file_name: bytes) -> str | None:
     """The name that `file_name` spells, or None if it spells none."""
     try:
         name = file_name[1:].replace(_SLASH, b"/").decode()
-        return name if encode(name) == file_name else None
+        is_plain = name.isprintable() and 1 < len(file_name) <= MAX_BYTES and file_name.startswith(_PREFIX)
+        return name if is_plain or encode(name) == file_name else None
     except ValueError:
         return None
 

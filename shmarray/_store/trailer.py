@@ -69,7 +69,8 @@ def _parse_footer(tail: bytes, file_size: int) -> Footer | None:
     if raw[0]:
         try:
             name = raw.rstrip(b"\0").decode()
-            names.encode(name)
+            if not name.isprintable():
+                names.encode(name)
         except ValueError:
             return None
     refers, grows, adopts = flags & _REFERS_TO_OTHERS > 0, flags & _GROWS > 0, flags & _ADOPTS > 0
