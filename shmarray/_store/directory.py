@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import stat
+from typing import Any
 
 from shmarray._errors import DaemonError
 from shmarray._os.files import File, Handle, open_handle
@@ -70,13 +71,18 @@ class Directory:
         return f"/proc/self/fd/{self.fd}/{entry}"
 
     def entries(self, folder: str, limit: int | None = None) -> list[str]:
+        scans: list[Any] = []
         try:
             if limit is None:
                 return os.listdir(self.short_path(folder))
-            with os.scandir(self.short_path(folder)) as found:
-                return [entry.name for entry in itertools.islice(found, limit)]
+            # `extend(map(...))` stores a result before Python can raise KeyboardInterrupt.
+            scans.extend(map(os.scandir, [self.short_path(folder)]))
+            return [entry.name for entry in itertools.islice(scans[0], limit)]
         except FileNotFoundError:
             return []
+        finally:
+            if scans:
+                scans[0].close()
 
     def remove(self, entry: str | bytes) -> None:
         try:
