@@ -1,17 +1,23 @@
 """What /proc says about processes and their mappings."""
 
+import contextlib
+import ctypes
+import fcntl
 import os
 import re
+import struct
 import sys
 from collections.abc import Iterable, Iterator
 
 from shmarray._os.files import File, read_all
 from shmarray._os.libc import libc
-from shmarray._os.memory import PAGE
+from shmarray._os.memory import PAGE, round_up
 
 _SYS_PIDFD_OPEN = 434
 # In a pagemap entry's top byte: 0x80 is present, 0x40 swapped, 0x20 still the file's page.
 _UNCOPIED = bytes(flags for flags in range(256) if flags & 0x20 or not flags & 0xC0)
+_PAGEMAP_SCAN, _SCAN = 0xC0606610, struct.Struct("12Q")
+_IS_FILE, _IS_PRESENT, _IS_SWAPPED = 4, 8, 16
 _TOP_BYTE = 7 if sys.byteorder == "little" else 0
 
 
@@ -89,9 +95,21 @@ def mappers(identities: Iterable[bytes]) -> dict[bytes, list[int]]:
 def has_private_pages(address: int, size: int) -> bool:
     """Whether a copy-on-write range was written to. True also when the kernel will not say."""
     try:
+        with contextlib.suppress(OSError):
+            return _scan_for_private_page(address, size)
         return any(flags.translate(None, _UNCOPIED) for flags in _page_flags(address, size))
     except OSError:
         return True
+
+
+def _scan_for_private_page(address: int, size: int) -> bool:
+    """Since Linux 6.7. It passes a huge page in one step."""
+    found, start, stop = (ctypes.c_uint64 * 3)(), address - address % PAGE, round_up(address + size, PAGE)
+    # One page at most that is present or swapped, and is not the file's.
+    wanted = _IS_FILE, _IS_FILE, _IS_PRESENT | _IS_SWAPPED, _IS_PRESENT
+    request = _SCAN.pack(_SCAN.size, 0, start, stop, 0, ctypes.addressof(found), 1, 1, *wanted)
+    with File("/proc/self/pagemap") as pagemap:
+        return bool(fcntl.ioctl(pagemap.fileno(), _PAGEMAP_SCAN, bytearray(request)))
 
 
 def _page_flags(address: int, size: int) -> Iterator[bytes]:
