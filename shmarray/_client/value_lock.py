@@ -9,8 +9,11 @@ from shmarray._store import protocol
 from shmarray._store.descriptor import Descriptor
 
 
-class _BusyError(WaitTimeoutError, NotFoundError):
-    """It is both: other calls raise `NotFoundError` for a timeout of 0, but users of a lock expect a timeout."""
+class BusyError(WaitTimeoutError, NotFoundError):
+    """For a taken lock and a timeout of 0. Other calls then raise `NotFoundError`, but users expect a timeout here."""
+
+    # The path that pickles name.
+    __module__, __qualname__ = "shmarray._objects.locking", "_BusyError"
 
 
 def _memory_of(segment: str, descriptor: Descriptor) -> str:
@@ -19,7 +22,7 @@ def _memory_of(segment: str, descriptor: Descriptor) -> str:
 
 
 class ValueLock(io.IOBase):
-    """Takes the name's lock and then the memory's, whichever of the two it was given, so that both exclude.
+    """Takes the name's lock and then the memory's, so that locking by name and by array exclude each other.
 
     `IOBase` gives it an `__exit__` in C, which calls `close`. So no Ctrl-C can come between the block and the release.
     """
@@ -49,4 +52,4 @@ class ValueLock(io.IOBase):
             what = f"the lock on {repr(self._target) if isinstance(self._target, str) else 'this array'}"
             if self._seconds:
                 raise WaitTimeoutError(f"{what} was still taken after {self._seconds:g} s")
-            raise _BusyError(f"{what} is taken; pass a `timeout` to wait for it")
+            raise BusyError(f"{what} is taken; pass a `timeout` to wait for it")

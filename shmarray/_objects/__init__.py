@@ -6,5 +6,5 @@ import shmarray
 import shmarray._interop  # Whoever receives a reference can then send it on.
 
 # The first release pickled its public calls under the modules that defined them.
-for _module in ("constructors", "finding", "inspection", "locking", "moving", "neighbours", "sharing"):
+for _module in ("constructors", "finding", "inspection", "moving", "neighbours", "sharing"):
     sys.modules[f"{__name__}.{_module}"] = shmarray

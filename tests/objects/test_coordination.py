@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -69,7 +70,7 @@ def test_another_version_is_rebuilt_and_the_old_holders_keep_theirs():
     with pytest.raises(ZeroDivisionError):
         sa.get_or_create("x", lambda: 1 / 0, version="2")
     assert sa.info("x").version == "1"
-    new = sa.get_or_create("x", lambda: np.full(1, 2), version="2", mode="r")
+    new = sa.get_or_create("x", lambda: np.full(1, 2), version="2", mode="r", keep=False)
     assert (old[0], new[0], new.flags.writeable, sa.info("x").version, sa.info(old).version) == (1, 2, False, "2", "1")
 
 
@@ -209,3 +210,11 @@ def test_waiters_builders_and_lock_owners_outlive_the_daemon(new_peer, stop):
             new_peer()("sa.lock('l', timeout=0).__enter__()")
         builder("np.full(1, 7)")
     assert (second_builder.result(), attacher.result(), locker.result()) == (7, 7, None)
+
+
+def test_the_error_of_a_taken_lock_pickles_under_its_released_path(peer):
+    peer("held = sa.lock('x'); held.__enter__()")
+    with pytest.raises(sa.WaitTimeoutError) as caught, sa.lock("x", timeout=0):
+        pass
+    message = pickle.dumps(caught.value, 0)
+    assert message.startswith(b"cshmarray._objects.locking\n_BusyError") and type(pickle.loads(message)) is caught.type
