@@ -36,6 +36,11 @@ def _walk(path: str, dst: Any, src: Any, seen: dict[tuple[int, int], object]) ->
     arrays = [ADAPTERS[type(each)].array_of(each) for each in (dst, src)]
     if arrays[0] is not None and arrays[1] is not None:
         yield _checked(Pair(path, arrays[0], arrays[1]))
+        if type(dst) is not np.ndarray and isinstance(dst, np.ma.MaskedArray) and isinstance(src, np.ma.MaskedArray):
+            if dst.mask is not np.ma.nomask:
+                yield _checked(Pair(f"{path}.mask", np.ma.getmaskarray(dst), np.ma.getmaskarray(src)))
+            elif np.ma.flatten_mask(src.mask).any():
+                raise MismatchError(f"src{path} has masked elements, and dst{path} has no mask to copy them to")
         return
     if not path and (arrays[0] is not None or arrays[1] is not None):
         # One of these raises.

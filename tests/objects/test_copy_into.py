@@ -67,3 +67,11 @@ def test_two_arrays_can_be_swapped_even_through_another_mapping():
     pair = sa.share([np.zeros(2), np.ones(2)], name="pair")
     sa.copy_into(pair, sa.attach("pair", mode="r")[::-1])
     assert [each[0] for each in pair] == [1, 0]
+
+
+def test_a_mask_is_copied_too():
+    dst, src = sa.share(np.ma.array([1, 2], mask=[0, 1])), np.ma.array([3, 4], mask=[1, 0])
+    sa.copy_into([dst], [src])
+    assert dst.tolist() == [None, 4]
+    with pytest.raises(sa.MismatchError, match="no mask"):
+        sa.copy_into(np.ma.array([1, 2]), src)
