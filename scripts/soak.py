@@ -60,13 +60,14 @@ class Worker:
 
     def rename(self, name):
         if self.held:
-            self.hold(sa.share(self.rng.choice(self.held), name=name, replace=True))
+            self.hold(sa.share(self.rng.choice(self.held), name=name, replace=True, keep=False))
 
     def attach(self, name):
         self.hold(sa.attach(name, mode=self.rng.choice(["r+", "r", "c"]), timeout=self.rng.choice([0, 0, 0.002])))
 
     def get_or_create(self, name):
-        self.hold(sa.get_or_create(name, lambda: make(self.rng), version=self.rng.choice([None, "1", "2"])))
+        version = self.rng.choice([None, "1", "2"])
+        self.hold(sa.get_or_create(name, lambda: make(self.rng), version=version, keep=self.keep()))
 
     def drop(self, _):
         if self.held:

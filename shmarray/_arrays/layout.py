@@ -99,7 +99,7 @@ def is_fortran(array: Array) -> bool:
 
 
 def packed_copy(array: Array) -> Array:
-    """In the order that its axes have in memory, which those of a broadcast array do not tell."""
+    """A contiguous copy that keeps the axes' order in memory. A broadcast array has no such order."""
     return array.copy("K" if all(array.strides) else "C")
 
 

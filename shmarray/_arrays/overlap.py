@@ -20,6 +20,12 @@ class Span(msgspec.Struct):
     views: dict[int, Array]
     # Where it is in the new segment, once that is planned.
     offset: int | None = None
+    # Whether its arrays may be written to, and so change each other as they did before they were stored.
+    is_writable: bool = False
+
+    def is_readonly(self, index: int) -> bool:
+        view = self.views[index]
+        return not (self.is_writable and view.flags.writeable) or layout.unexpanded(view).size < view.size
 
 
 def groups(ranges: Sequence[Range]) -> Iterator[tuple[Range, list[int]]]:
@@ -39,7 +45,7 @@ def groups(ranges: Sequence[Range]) -> Iterator[tuple[Range, list[int]]]:
 
 
 def find_spans(arrays: dict[int, Array]) -> dict[int, Span]:
-    """A span for each array that takes less room in one. There are none unless they save more than a page in all."""
+    """By index, the span of each array that takes less room in one. Empty unless that saves more than a page."""
     if all(array.base is None for array in arrays.values()):
         return {}
     indices, spans = list(arrays), []
@@ -47,7 +53,7 @@ def find_spans(arrays: dict[int, Array]) -> dict[int, Span]:
         views = {indices[member]: arrays[indices[member]] for member in members}
         distinct = {index: layout.unexpanded(view) for index, view in views.items()}
         if stop - start < sum(view.nbytes for view in distinct.values()):
-            spans.append(Span(start, stop - start, views))
+            spans.append(Span(start, stop - start, views, is_writable=True))
             continue
         for index, view in distinct.items():
             if view.size < views[index].size:

@@ -102,7 +102,7 @@ def locate_unmodified(array: Array) -> Place | None:
 
 
 def may_overlap(one: Array, other: Array) -> bool:
-    """Also if they are two mappings of one segment, which NumPy cannot see."""
+    """Whether two arrays may share bytes, even through two mappings of one segment, which NumPy cannot see."""
     if np.may_share_memory(one, other):
         return True
     first, second = locate(one), locate(other)

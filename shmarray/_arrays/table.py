@@ -44,8 +44,9 @@ class Table:
             offset, self.copies[len(self.entries)] = self._reserve(size), array
         self.entries.append(ArrayEntry(dtypes.encode(array.dtype), shape, strides, offset))
 
-    def add_view(self, array: Array, span: Span) -> None:
-        """Plan an array whose bytes others may share. It is read-only, since a write would change those too."""
+    def add_view(self, span: Span, index: int) -> None:
+        """Plan one of the arrays that share the bytes of `span`."""
+        array, readonly = span.views[index], span.is_readonly(index)
         if span.offset is None:
             # Every element stays as aligned as it was.
             gap = span.address % self.backing.alignment
@@ -53,7 +54,9 @@ class Table:
             self.pieces.append(Piece(span.offset, span.address, span.size, span.views))
             self.nbytes += span.size
         offset = span.offset + layout.address_of(array) - span.address
-        self.entries.append(ArrayEntry(dtypes.encode(array.dtype), array.shape, array.strides, offset, readonly=True))
+        self.entries.append(
+            ArrayEntry(dtypes.encode(array.dtype), array.shape, array.strides, offset, readonly=readonly)
+        )
 
     def add_room(self, entry: ArrayEntry, size: int) -> None:
         """Plan an array that the caller fills."""
@@ -96,5 +99,5 @@ class Table:
 
 
 def describe_bytes(size: int) -> Descriptor:
-    """For a segment whose bytes only other values or messages give a meaning."""
+    """Describe a segment of raw bytes that other values or messages refer to."""
     return Descriptor(ARRAY, size, size, [ArrayEntry("|u1", (size,), (1,))], time.time(), os.getpid())

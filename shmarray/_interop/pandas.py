@@ -1,10 +1,12 @@
-"""pandas. Its columns are NumPy's or Arrow's arrays, which pickle finds by itself, with one exception."""
+"""pandas. Its columns are NumPy's or Arrow's arrays, which pickle finds by itself, with two exceptions."""
 
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas
 
+from shmarray._arrays import places
 from shmarray._interop import private
 from shmarray._pickling import Adapter, Options, adapters
 
@@ -21,6 +23,17 @@ class _ArrowColumn(Adapter):
         return self.take_apart(obj, Options()) if is_shared else NotImplemented
 
 
+class _Block(Adapter):
+    """With pickle's protocol 5, it copies its array unless that is contiguous, which a slice of rows is not."""
+
+    def take_apart(self, obj: Any, options: Options) -> Any:
+        return obj.__reduce_ex__(4)
+
+    def send(self, obj: Any) -> Any:
+        is_shared = type(obj.values) is np.ndarray and places.locate(obj.values) is not None
+        return obj.__reduce_ex__(4) if is_shared else NotImplemented
+
+
 class _Frame(Adapter):
     # After `frame["b"] = frame["a"]` two columns share memory, until pandas sees a write to either.
     has_separate_columns = True
@@ -31,5 +44,7 @@ class _Frame(Adapter):
 
 adapters.register(pandas.DataFrame, _Frame())
 adapters.register(pandas.Series, _Frame())
+if (_block := private.find(pandas, "_libs.internals.Block")) is not None:
+    adapters.register(_block, _Block())
 if (_column := private.find(pandas, "arrays.ArrowExtensionArray")) is not None:
     adapters.register(_column, _ArrowColumn())

@@ -59,7 +59,10 @@ class _Series(Adapter):
         if (table := _as_table(obj)) is None:
             return NotImplemented
         frame = _Call(functools.partial(polars.from_arrow, rechunk=False), table)
-        return polars.Series.alias, (_Call(polars.DataFrame.to_series, frame), obj.name)
+        series = _Call(polars.DataFrame.to_series, frame)
+        if obj.flags["SORTED_ASC"] or obj.flags["SORTED_DESC"]:
+            series = _Call(operator.methodcaller("set_sorted", descending=obj.flags["SORTED_DESC"]), series)
+        return polars.Series.alias, (series, obj.name)
 
     def send(self, obj: Any) -> Any:
         return self.take_apart(obj, Options()) if _is_shared(obj) else NotImplemented

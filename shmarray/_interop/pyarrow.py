@@ -48,7 +48,9 @@ def _visible_bytes(array: Any) -> int:
     if str(array.type) in _WITHOUT_VIEWS:
         lengths = np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset)[::4]
         return 16 * len(array) + int(lengths[lengths > _LONGEST_INLINE_VIEW].sum())
-    if _without_views(array.type) != array.type:
+    if isinstance(array, pyarrow.ExtensionArray):
+        return _visible_bytes(array.storage)
+    if _without_views(array.type) != array.type or "dense_union" in str(array.type):
         return _own_bytes(_cut(array))
     return int(array.nbytes - max(array.get_total_buffer_size() - _own_bytes(array), 0))
 
@@ -58,7 +60,10 @@ def _own_bytes(array: Any) -> int:
 
 
 def _cut(array: Any) -> Any:
-    array = pyarrow.concat_arrays([array])
+    if isinstance(array, pyarrow.ExtensionArray):
+        return array.type.wrap_array(_cut(array.storage))
+    # Joining would keep all of a dense union's children.
+    array = array.take(np.arange(len(array))) if "dense_union" in str(array.type) else pyarrow.concat_arrays([array])
     return array if (plain := _without_views(array.type)) == array.type else array.cast(plain).cast(array.type)
 
 
@@ -67,6 +72,8 @@ def _without_views(kind: Any) -> Any:
     fields = [field.with_type(_without_views(field.type)) for field in fields]
     if pyarrow.types.is_struct(kind):
         return pyarrow.struct(fields)
+    if pyarrow.types.is_map(kind):
+        return pyarrow.map_(*fields[0].type, kind.keys_sorted)
     if pyarrow.types.is_large_list(kind):
         return pyarrow.large_list(*fields)
     if pyarrow.types.is_list(kind) or pyarrow.types.is_fixed_size_list(kind):

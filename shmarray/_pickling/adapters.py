@@ -1,4 +1,4 @@
-"""Adapters: how the objects of one class give up their arrays.
+"""Adapters. Each tells shmarray how to find the arrays in the objects of one class.
 
 NumPy's own are here. Another library's are in its file under `_interop`, which registers them when that library is
 imported. An object with no adapter is pickled as usual, and the arrays inside it are still found.
@@ -41,17 +41,21 @@ class Leaf(NamedTuple):
     to_array: Callable[[Any], Array]
     # What to make of the array when it is read, as docs/format.md lists. If empty, it stays an array.
     tag: tuple[object, ...] = ()
-    # What tells equal owners that are different objects. By default it is the owner's id.
+    # For finding duplicates. Set it if different owner objects stand for the same bytes.
     key: object = None
 
 
 class Adapter:
-    """Each method's default is "nothing special"."""
+    """Each method's default is "nothing special".
+
+    Most classes need only `take_apart`, for `share`, and `send`, for travelling by reference. A class whose objects
+    are each one array also sets `stored_as`, and has `array_of`, `bare` and `leaf`.
+    """
 
     # ARRAY or TENSOR, for a class whose objects can each be one array.
     stored_as: str | None = None
     can_move_to_gpu = True
-    # Whether its leaves may be stored over the same bytes as others, which makes them read-only.
+    # Whether its leaves may be stored over the same bytes as others that they overlap.
     can_overlap = True
     # Whether it is a table whose columns may be written to one by one, even if they now share memory.
     has_separate_columns = False
@@ -74,9 +78,10 @@ class Adapter:
 
     def keys(self, obj: Any) -> Iterable[object] | None:
         """Its top-level keys or columns."""
-        return obj.keys() if isinstance(obj, Mapping) else None
+        return iter(obj) if isinstance(obj, Mapping) else None
 
     def leaf(self, obj: Any, options: Options) -> Leaf | None:
+        """How to store it as one entry of the table, when it is inside another object."""
         return None
 
     def take_apart(self, obj: Any, options: Options) -> Any:
@@ -87,7 +92,10 @@ class Adapter:
         return NotImplemented
 
     def send(self, obj: Any) -> Any:
-        """As `take_apart`, for a message, and only if the object has shared memory."""
+        """As `take_apart`, for sending to another process. NotImplemented if the object has no shared memory.
+
+        Without this method the object's own pickling is used, which may copy its arrays.
+        """
         return NotImplemented
 
 
@@ -218,7 +226,7 @@ class DLPack(Adapter):
 
 
 class _Container(Adapter):
-    """Ours. Each has a `_reduce_shared`, beside the `__reduce__` that stores its values."""
+    """For our containers, whose `_reduce_shared` pickles by reference and whose `__reduce__` pickles by value."""
 
     can_move_to_gpu = False
 

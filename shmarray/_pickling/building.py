@@ -37,9 +37,10 @@ def get_or_build(
             raise WaitTimeoutError(f"another caller was still building {name!r} after {seconds:g} s")
         if not held.files:
             raise NotFoundError(f"another caller is building {name!r}; pass a `timeout` to wait for it")
+        obj = factory()
         if outdated is not None and keep is None:
             catalog.warn_if_kept(store, name, depth=2)
-        return _publish(store, factory(), Naming(name, keep or 0.0, outdated is not None), version, mode)
+        return _publish(store, obj, Naming(name, keep or 0.0, outdated is not None), version, mode)
     finally:
         held.release()
 

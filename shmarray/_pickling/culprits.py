@@ -34,7 +34,7 @@ def _fails(obj: object, error: Exception) -> bool:
     try:
         packing.pack(obj)
     except Exception as own:
-        # With the same text, since its owner's pickling may leave out something else that fails.
+        # The message must be the same, because the parent may not pickle this child at all.
         return str(own) == str(error)
     return False
 

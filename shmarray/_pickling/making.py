@@ -71,7 +71,7 @@ def fill(value: Mapping, table: Table) -> list[Array]:
 
 
 def _unpickle_and_measure(value: Mapping, leaves: list[Array], naming: Naming, stacklevel: int) -> Any:
-    """Rebuild the object, and see which arrays its classes copied on the way: nothing refers to those afterwards."""
+    """Rebuild the object. An array that nothing then refers to was copied by its class, so it counts as private."""
     descriptor, pickled, count = value.descriptor, values.pickle_of(value) or b"", len(leaves)
     obj = packing.unpack(descriptor.type, leaves, pickled)
     writable = [(weakref.ref(leaf), leaf.nbytes) for leaf in leaves if leaf.flags.writeable]

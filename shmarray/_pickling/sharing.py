@@ -59,7 +59,7 @@ def put(
         table = _plan_object(finder, packed, targets, naming)
         start = table.add_bytes(np.frombuffer(pickled, np.uint8), len(pickled))
         descriptor = table.describe(type_name)
-        # The private bytes are the most that they can come to, which leaves room in the trailer for the true figure.
+        # We write the largest possible `private_nbytes` now, so that the true figure fits in the trailer later.
         descriptor.pickle, descriptor.private_nbytes = (
             (start, len(pickled)),
             len(pickled) + sum(leaf.nbytes for leaf in leaves),
@@ -84,7 +84,7 @@ class _Finder:
         if (place := places.locate_unmodified(array)) is None or device_of(array) != device:
             return None
         memory, stored = place.memory, place.memory.descriptor
-        # A container's header cannot be copied out of its segment. If asked to copy, the container made a new one.
+        # Even with `copy`, a container's header stays where it is. The container has already copied itself.
         if self.copy and not (stored.adopts or (stored.grows and array.size and not place.offset)):
             return None
         if memory.id not in self._in_store:
@@ -133,13 +133,17 @@ def _check_object(obj: Any, type_name: str, leaves: list[Array], naming: Naming,
         raise making.nothing_to_hold(type_name, "has no array")
 
 
-def _keys_of(obj: object) -> tuple[str | int, ...] | None:
+def _keys_of(obj: Any) -> tuple[str | int, ...] | None:
     if (keys := ADAPTERS[type(obj)].keys(obj)) is None:
         return None
     return tuple(
-        key if type(key) is int and key.bit_length() < 64 else str(key).encode(errors="backslashreplace").decode()
+        int(key) if _is_small_integer(key) else str(key).encode(errors="backslashreplace").decode()
         for key in itertools.islice(keys, _MOST_KEYS)
     )
+
+
+def _is_small_integer(key: Any) -> bool:
+    return (type(key) is int or isinstance(key, np.integer)) and int(key).bit_length() < 64
 
 
 def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | None], naming: Naming) -> Table:
@@ -161,7 +165,7 @@ def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | No
     spans = {} if finder.copy else _find_spans(on_host, packed)
 
     def add(table: Table, index: int) -> None:
-        table.add_view(spans[index].views[index], spans[index]) if index in spans else table.add(leaves[index])
+        table.add_view(spans[index], index) if index in spans else table.add(leaves[index])
 
     if len(new) < len(leaves) or any(target is not None for target in targets):
         by_device: dict[int | None, list[int]] = {}
@@ -178,7 +182,10 @@ def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | No
                 leaves[index], found[index] = moved, places.locate(moved)
     table = Table()
     for index, place in enumerate(found):
-        add(table, index) if place is None else table.add_reference(leaves[index], place, readonly=index in spans)
+        if place is None:
+            add(table, index)
+        else:
+            table.add_reference(leaves[index], place, readonly=index in spans and spans[index].is_readonly(index))
     return table
 
 
@@ -186,8 +193,18 @@ def _find_spans(arrays: dict[int, Array], packed: packing.Packed) -> dict[int, o
     arrays = {index: array for index, array in arrays.items() if index not in packed.alone}
     if not (spans := overlap.find_spans(arrays)) or not packed.tables:
         return spans
-    separate = set()
-    for table in packed.tables:
-        columns = [layout.byte_range(leaf) for leaf in packing.pack(table).leaves if leaf.size]
-        separate |= {columns[each] for _, members in overlap.groups(columns) if len(members) > 1 for each in members}
-    return overlap.find_spans({i: array for i, array in arrays.items() if layout.byte_range(array) not in separate})
+    # The columns of a table are independent values, even while they share memory.
+    tables_at: dict[overlap.Range, set[int]] = {}
+    for number, table in enumerate(packed.tables):
+        for leaf in packing.pack(table).leaves:
+            # Arrow's buffers, which come as memoryviews, are never written to.
+            if not isinstance(leaf.base, memoryview):
+                tables_at.setdefault(layout.byte_range(leaf), set()).add(number)
+    for span in {id(span): span for span in spans.values()}.values():
+        owners = [tables_at.get(layout.byte_range(view), set()) for view in span.views.values()]
+        span.is_writable &= not any(owners)
+        if set.intersection(*owners):
+            # Within one table they get a copy each, so that they stay writable.
+            for index in span.views:
+                del spans[index]
+    return spans

@@ -1,7 +1,7 @@
 """Choosing between storing a slice with its parent's buffers, as pickle would, and cutting it out of them.
 
-One slice of a large parent is smaller cut. Many slices of one parent are smaller whole, since its buffers are then
-stored once. That is known only when all have been seen, so an object that has slices to cut is pickled twice.
+For one slice, copying only its bytes takes less room. For many slices, storing their parent once takes less. Which
+is so is known only when all have been seen, so an object that has slices to cut is pickled twice.
 """
 
 import collections
@@ -30,7 +30,7 @@ class Slices:
         return any(start in (self._addresses_to_cut or ()) for start, _ in buffers)
 
     def decide(self) -> bool:
-        """Slices that are joined by any buffer are all cut, or none is. False if none at all is."""
+        """Decide together for the slices that share a buffer. Returns whether any is to be cut."""
         if not self._seen:
             return False
         users = [index for index, (_, buffers, _) in enumerate(self._seen) for _ in buffers]

@@ -84,7 +84,7 @@ class Message:
 
 
 def teach(pickler_class: Any, *, is_sender: bool = True) -> None:
-    """Make a pickler send shared arrays by reference. One that is no sender does so only inside a sender's `dump`.
+    """Make a pickler send shared arrays by reference. Without `is_sender`, only while a sender's `dump` runs.
 
     We use `reducer_override`, because it sees subclasses, may decline, and outranks the reducers that torch registers.
     """

@@ -136,6 +136,7 @@ def test_info_describes_the_value():
         "created": info.created,
         "creator": os.getpid(),
         "holders": (os.getpid(),),
+        "keys": None,
     }
     assert pickle.loads(pickle.dumps(info)) == info
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -60,7 +60,7 @@ def test_an_object_is_one_allocation():
     peer("model, mixed = sa.attach('model'), sa.attach('mixed')")
     del model, mixed
     assert peer("host(model['b']).tolist(), host(mixed[0]).sum().item(), mixed[1].sum().item()") == (list(tied), 4, 10)
-    assert (sa.info("model").device, sa.stats().segments) == ("cuda:0", 3)
+    assert (sa.info("model").device, sa.stats().segments) == ("cuda:0", 4)
     with pytest.raises(sa.CudaError, match="MaskedArray cannot be moved"):
         sa.share([np.ma.masked_all(2)], device="cuda")
     with pytest.raises(sa.CudaError, match="PickleBuffer cannot be moved"):

@@ -48,7 +48,7 @@ def test_a_version_starts_afresh_and_a_mismatch_is_refused():
     assert list(old) == list(sa.data.cached([3, 4], "c", version="1")) == [1, 2]
     with pytest.raises(sa.MismatchError, match="caches 2 samples, not 1"):
         sa.data.cached([1], "c")
-    assert list(sa.data.cached([3, 4], "c", version="2")) == [3, 4]
+    assert list(sa.data.cached([3, 4], "c", version="2", keep=False)) == [3, 4]
     held = sa.zeros(2, name="array")
     with pytest.raises(sa.MismatchError, match="no cache"):
         sa.data.cached(held, "array")

@@ -44,6 +44,7 @@ def test_a_polars_frame_is_attached_and_sent_without_a_copy(peer):
 def test_polars_reads_the_stored_bytes_and_never_writes_to_them():
     numbers = sa.share(np.arange(1000))
     shared = sa.share(pl.Series("n", numbers), name="series")
+    assert sa.share(shared.sort(descending=True)).flags["SORTED_DESC"]
     assert np.shares_memory(sa.attach("series").to_numpy(), numbers)
     shared[0] = 5
     assert (shared + 1).sort(descending=True)[0] == 1000 and numbers.tolist() == list(range(1000))

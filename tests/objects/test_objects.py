@@ -96,7 +96,7 @@ def test_republishing_around_a_long_lived_array_does_not_pile_up():
     steady = sa.zeros(1)
     for step in range(30):
         sa.share({"steady": steady, "step": np.full(1, step)}, name="x", replace=True)
-    assert (sa.stats().segments, sa.attach("x")["step"][0]) == (2, 29)
+    assert (sa.stats().segments, sa.attach("x")["step"][0]) == (3, 29)
 
 
 def test_copy_makes_an_independent_value():

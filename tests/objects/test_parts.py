@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 import shmarray as sa
-from tests.support import MIB, wait_until
+from tests.support import MIB, python, wait_until
 
 ROWS = 6000
 NUMBERS = np.arange(ROWS, dtype=np.int64)
@@ -45,6 +45,12 @@ KINDS = {
     "pandas": (
         lambda: pd.DataFrame({"n": NUMBERS.copy(), "x": NUMBERS / 2, "w": pd.array(WORDS, "string[pyarrow]")}),
         24 + WORD_BYTES,
+        lambda p, i, j: p.iloc[i:j],
+        None,
+    ),
+    "pandas blocks": (
+        lambda: pd.DataFrame(np.stack([NUMBERS] * 4, axis=1), index=NUMBERS.astype("M8[s]")),
+        40,
         lambda p, i, j: p.iloc[i:j],
         None,
     ),
@@ -116,6 +122,9 @@ def test_a_parquet_table_and_its_frames_take_their_own_size(tmp_path):
         lambda: pa.array([{"n": n, "words": [word]} for n, word in enumerate(WORDS)]),
         lambda: pa.array([[("k", n)] for n in range(ROWS)], pa.map_(pa.string(), pa.int64())),
         lambda: pa.array(["a", "b"] * ROWS).dictionary_encode(),
+        lambda: pa.array([[(1, word)] for word in WORDS], pa.map_(pa.int8(), pa.string_view())),
+        lambda: pa.array(WORDS, pa.string_view()).cast(pa.json_(pa.string_view())),
+        lambda: pa.UnionArray.from_dense(pa.array(NUMBERS % 2, "i1"), pa.array(NUMBERS, "i4"), [pa.array(NUMBERS)] * 2),
         lambda: pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((ROWS, 2, 2))),
     ],
 )
@@ -127,15 +136,39 @@ def test_a_small_slice_of_any_arrow_type_comes_without_its_parent(make):
     assert sa.SharedList([parent[1001:1011]])[0].equals(shared)
 
 
-def test_overlapping_views_are_read_only_unless_they_are_copied_apart():
+def test_overlapping_views_still_overlap_unless_they_are_copied_apart():
     signal = np.arange(10_000.0)
     windows = [signal[start : start + 5000] for start in range(0, 5000, 500)]
-    shared = sa.share(windows, name="windows")
-    assert sa.info(shared).nbytes == 9500 * 8
-    assert not any(window.flags.writeable for window in (*shared, *sa.attach("windows")))
+    shared = sa.share([*windows, np.broadcast_to(signal[:10], (2, 10))], name="windows")
+    assert sa.info(shared).nbytes == 9500 * 8 and not sa.attach("windows")[-1].flags.writeable
+    sa.attach("windows")[0][500] = -1
+    assert (shared[1][0], signal[500]) == (-1, 500)
     apart = sa.share(windows, copy=True)
     apart[0][:] = -1
     assert np.array_equal(apart[1], windows[1])
+
+
+def test_a_write_to_a_frame_never_shows_in_another():
+    frame = pd.DataFrame({"x": np.zeros(5000), "y": np.zeros(5000)})
+    shared = sa.share({"frame": frame, "y": frame["y"]})
+    with pytest.raises(ValueError, match="read-only"):
+        shared["frame"].loc[0, "y"] = 1
+    shared = sa.get_or_create("x", lambda: sa.share({"frame": frame, "y": frame["y"]}, copy=True))
+    shared["frame"].loc[0, "y"] = 1
+    assert (sa.attach("x")["frame"]["y"].sum(), shared["y"].sum()) == (1, 0)
+
+
+def test_rows_of_a_shared_frame_stay_where_they_are():
+    rows = sa.share(pd.DataFrame(np.zeros((1000, 4)))).iloc[:100]
+    assert sa.is_shared(rows) and np.shares_memory(sa.share(rows).values, rows.values)
+    assert (
+        python("""
+        import joblib, pandas
+        rows = sa.share(pandas.DataFrame(np.zeros((1000, 4)))).iloc[:100]
+        print(*joblib.Parallel(2)([joblib.delayed(sa.is_shared)(rows)]))
+    """)
+        == "True"
+    )
 
 
 def test_views_that_do_not_overlap_and_bare_broadcasts_stay_writable():

@@ -43,7 +43,7 @@ def start_doomed_daemon(moment, fault, tell):
 def clients_work():
     first = sa.get_or_create("x", DATA.copy, keep=timedelta(hours=1))
     sa.share(first[1:], name="part", keep=True)
-    second = sa.share(DATA + 1, name="x", replace=True)
+    second = sa.share(DATA + 1, name="x", replace=True, keep=False)
     message = ForkingPickler.dumps(first)
     del first
     sa.unlink("part")

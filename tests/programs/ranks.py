@@ -60,7 +60,7 @@ def hosts_that_have_the_version_receive_nothing():
     dist.barrier()
     value = get_or_create("x", lambda: 1 / 0, version="1", keep=True)
     assert (value.tolist(), gathered(sa.info("x").id == before)) == ([1] * 3, [False, False, True, True])
-    assert sa.info("x").keep == (RANK < 2)
+    assert sa.info("x").keep is True
     dist.barrier()
     if held is not None:
         sa.unlink("x")
