@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import resource
+from typing import NoReturn
 
 from shmarray._errors import DaemonError, NotFoundError
 from shmarray._os import File
@@ -166,6 +167,8 @@ class Registry:
                 self._refuse_to_lose_kept_arrays()
                 self.leave("asked to stop")
                 return _DONE
+        # Never reached. mypy reports here any kind of request that has no case above.
+        _unanswered: NoReturn = request
 
     def _create(self, request: protocol.Create) -> Answer:
         if request.name is not None:

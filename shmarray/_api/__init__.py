@@ -1,6 +1,6 @@
 """The public calls. Each checks its arguments and calls down."""
 
-# First, because NumPy's import takes up to a fifth longer at the bottom of a long chain of ours.
+# First, because NumPy loads up to a fifth slower from deep inside nested imports.
 import numpy  # noqa: F401
 
 # Other libraries' adapters must be in place before any value is made or attached.

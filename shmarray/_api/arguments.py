@@ -13,7 +13,7 @@ Keep = bool | timedelta
 
 
 class _NoKeep(int):
-    """False, except that it can be told from a False that the caller has passed."""
+    """The default of `keep`. It acts as False, but shows that the caller passed nothing."""
 
     def __repr__(self) -> str:
         return "False"

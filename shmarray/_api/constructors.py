@@ -14,7 +14,7 @@ from shmarray._api.finding import attach
 from shmarray._arrays import Array, OnGpu, ShapeLike, device_of, dtypes, layout
 from shmarray._arrays.table import Table
 from shmarray._client import store as stores
-from shmarray._errors import MismatchError
+from shmarray._errors import ExistsError, MismatchError
 from shmarray._gpu import interface as gpu
 from shmarray._pickling import adapters, making
 
@@ -335,7 +335,13 @@ def empty_shared(
     if name is None:
         raise TypeError("empty_shared needs a name; `empty` makes an array without one")
     if create:
-        return empty(shape, dtype, name=name, device=device)
+        try:
+            return empty(shape, dtype, name=name, device=device)
+        except ExistsError:
+            raise ExistsError(
+                f"the name {name!r} is in use. Pass `create=False` to attach it, or call `empty` with `replace=True` "
+                "or `get_or_create`"
+            ) from None
     ordinal = gpu.resolve(device)
     element, lanes = dtypes.resolve(dtype)
     wanted = layout.integers(shape, "shape") + lanes

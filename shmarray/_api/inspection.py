@@ -140,7 +140,7 @@ def exists(name: str) -> bool:
 
 
 def info(name_or_obj: object) -> Info:
-    """Describe a whole stored value, without attaching it. It may have lost its name.
+    """Describe a whole stored value, without attaching it. For an object, it works even if the name is gone.
 
     Args:
         name_or_obj: A name, or a shared object or a view of one.
@@ -207,7 +207,7 @@ def is_shared(obj: object) -> bool:
         (True, False)
     """
     arrays = values.arrays_in(obj)
-    # Libraries make empty arrays afresh as they please, so those count only if there is nothing else.
+    # Empty arrays count only if there are no others, because libraries often make them again in private memory.
     arrays = [array for array in arrays if array.size] or arrays
     found = [place for place in map(places.locate_unmodified, arrays) if place is not None]
     return 0 < len(found) == len(arrays) and all(map(catalog.is_in_store, {place.memory for place in found}))

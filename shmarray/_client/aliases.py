@@ -27,7 +27,7 @@ def add(name: str, value: Mapping, memories: list[Mapping]) -> None:
 
 
 def release(store: Store, name: str, unless: str | None = None) -> None:
-    """Call it when the name is removed, or given to the value whose id is `unless`."""
+    """Stop keeping this name's alias alive, unless its id is `unless`. For a name that is removed or replaced."""
     with fork.guard:
         segment, memories = _published.get((store, name), (unless, ()))
         if segment != unless:

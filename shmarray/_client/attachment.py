@@ -1,4 +1,4 @@
-"""Becoming a holder of an existing segment. A live one needs no word with the daemon."""
+"""Attaching an existing segment. If it is live, no request to the daemon is needed."""
 
 import contextlib
 import os
@@ -105,7 +105,7 @@ def _without_daemon(
             fd = file.fileno()
             if not refcount.looks_live(directory, segment, fd, through_hold, found_as):
                 return None
-            # An empty file stands for memory that the daemon has.
+            # The file is empty if the data is in a memfd or on a GPU. Then we must ask the daemon.
             if refcount.become_holder(directory, segment, fd) and (size := os.lseek(fd, 0, os.SEEK_END)):
                 descriptor = refcount.read_as_holder(fd, size)
                 return backings.of(descriptor).attach(store, segment, descriptor, mode, fd, None)

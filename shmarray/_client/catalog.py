@@ -89,7 +89,7 @@ def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[s
         directory = store.directory
         if directory is not None and segment and (opened := open_live(store, directory, segment)):
             return segment, opened
-        # It died, but perhaps because another value took its name.
+        # The segment is dead. The name may now point at a newer value.
         tried = segment
     return None
 
@@ -119,7 +119,7 @@ def all_names(store: Store) -> list[str]:
 
 
 def _record_at_a_glance(store: Store, directory: Directory, name: str) -> Record | None:
-    """In the fewest system calls, for `ls`. None unless the value is in /dev/shm, and held or kept for ever."""
+    """Read a record with few system calls, for `ls`. None unless it is in /dev/shm, and held or kept for ever."""
     if (segment := directory.resolve(name)) is None:
         return None
     with fork.guard, directory.open_segment(segment, os.O_RDONLY) as file:
@@ -135,7 +135,7 @@ def _record_at_a_glance(store: Store, directory: Directory, name: str) -> Record
 
 
 def find_record(store: Store, name: str) -> Record | None:
-    """The caller has called `tidied`."""
+    """The record of a name. Call `tidied` first."""
     try:
         if store.directory is not None and (record := _record_at_a_glance(store, store.directory, name)):
             return record

@@ -16,7 +16,7 @@ from shmarray._store.directory import SOCKET
 if TYPE_CHECKING:
     import subprocess
 
-# With more than this, a call about one name neither looks at them all nor waits for a new daemon to do so.
+# If a store has more, a call about one name does not check them all, or wait for a new daemon to check them.
 FEW_SEGMENTS = 16
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
@@ -103,7 +103,7 @@ def _connect(store: Store, exchange: Exchange) -> sockets.Socket | None:
 
 
 def _spawn(store: Store, stderr: int) -> "subprocess.Popen[bytes]":
-    """The process ends once a daemon has the store's lock. Its stderr closes once that daemon listens or leaves."""
+    """Start a launcher. It exits when a daemon has the store's lock, and its stderr closes when that one listens."""
     import subprocess
 
     from shmarray._store import launch

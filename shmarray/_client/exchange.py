@@ -61,7 +61,7 @@ class Exchange:
         self.step = CONNECT
 
     def launched(self, error: str) -> None:
-        """`error` is what a daemon that left printed. It counts only if no other daemon runs by then."""
+        """`error` is the output of a daemon that exited. It is raised only if no other daemon has started."""
         self.step, self._launch_error = CONNECT, error
 
     def sent(self) -> None:

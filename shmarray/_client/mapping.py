@@ -45,7 +45,7 @@ class Mapping(mmap.mmap):
     address: int
     # By name, the values that this process published over this memory. They live as long as it does.
     aliases: "dict[str, Mapping] | None"
-    # For a slot, whose memory is written again and again: the offset of a byte that is set to forbid that.
+    # Only for a slot: the offset of the flag that tells its writer not to use it again.
     export_flag: int | None
     # For a segment that is only bytes: the value that they belong to, which an address alone would not tell.
     value: "weakref.ref[Mapping] | None"
@@ -55,7 +55,7 @@ class Mapping(mmap.mmap):
     undo: Callable[[], None]
 
     def note_export(self) -> None:
-        """Call it before the memory gets a view that this process's reference counts do not see."""
+        """Call it before another process or value gets a view of this memory, so that a slot is not reused under it."""
         if self.export_flag is not None:
             self[self.start + self.export_flag] = 1
 
@@ -95,8 +95,8 @@ _sorted: list[tuple[int, weakref.ref[Mapping]]] = []
 # Not yet in `_sorted`: few mappings are ever looked for by address.
 _unsorted: list[weakref.ref[Mapping]] = []
 _clean_at = 64
-# True while those two lists are searched or rearranged, under the fork guard. A signal handler or a finalizer that
-# finds it so is in the middle of that, and only reads and appends.
+# True while those two lists are in use, under the fork guard. A signal handler or a finalizer that sees True has
+# interrupted that work, and may only read and append.
 _is_busy = False
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shmarray._client import Mapping, parallel
 from shmarray._os import File, memory
 
-# Each failure may have cost a compaction, so a machine that has no huge page left is not asked for long.
+# A failed request for a huge page can be slow, so we stop asking after a few.
 _MOST_FAILED_COLLAPSES = 8
 
 
@@ -35,7 +35,7 @@ def commit_more(file: File, mapping: Mapping, start: int, stop: int) -> None:
 
 
 def commit(file: File, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int) -> None:
-    """Commit a range, of which `warm` bytes are so already, and copy in `pieces`, which are in order and apart."""
+    """Commit a range and copy in `pieces`, which are sorted and apart. The first `warm` bytes are committed already."""
     if end - begin < memory.HUGE_PAGE:
         _write_small_pages(file, begin, end, pieces)
     else:

@@ -81,7 +81,7 @@ def _start(helper: threading.Thread) -> bool:
     try:
         helper.start()
     except RuntimeError as error:
-        # Starting waits on a lock, and reports a Ctrl-C in there as a fault of that lock.
+        # A Ctrl-C inside `Thread.start` can appear as an error from its internal lock.
         if isinstance(error.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
         return False

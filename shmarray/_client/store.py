@@ -24,7 +24,7 @@ class Store:
         self._user: int | None = None
 
     def daemon_runs(self) -> bool:
-        """Also renews `directory`, which only a living daemon vouches for."""
+        """If no daemon runs, this also reopens `directory`, which may be stale."""
         self.check_descriptors()
         lock = self._daemon_lock
         return (lock is not None and locks.probe(lock.fileno()) != locks.NONE) or self.reopen()
@@ -93,7 +93,7 @@ class Store:
         self.idle_connections.clear()
 
 
-# A backing that frees its memory on another thread adds here what waits for that.
+# Functions that wait until a backing has finished freeing memory on another thread.
 before_each_call: list[Callable[[], None]] = []
 _by_path: dict[str, Store] = {}
 _by_settings: dict[tuple[str | None, str | None, int], Store] = {}

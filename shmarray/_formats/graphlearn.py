@@ -53,7 +53,7 @@ def read(source: Source, *, guessed: bool = False) -> Contents:
     if not message.length == len(values) == sum(len(getattr(message, field)) for field in _VALUES):
         raise FormatError(f"it claims {message.length} {_VALUES[message.dtype]} and no others, and has {len(values)}")
     if guessed and not values:
-        raise FormatError("it is cut short, or a TensorValue with no values, which loads with format='graphlearn'")
+        raise FormatError("it may be cut short. If it is a TensorValue that has no values, pass format='graphlearn'")
     if message.dtype == _STRINGS:
         return Contents({}, lambda _: _named(name, SharedList(map(_text, values))))
     return Contents(_named(name, Unread.of(np.array(values, _DTYPES[message.dtype]))))
