@@ -143,7 +143,7 @@ def _keys_of(obj: Any) -> tuple[str | int, ...] | None:
 
 
 def _is_small_integer(key: Any) -> bool:
-    return (type(key) is int or isinstance(key, np.integer)) and int(key).bit_length() < 64
+    return isinstance(key, int | np.integer) and not isinstance(key, bool) and int(key).bit_length() < 64
 
 
 def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | None], naming: Naming) -> Table:
