@@ -76,7 +76,7 @@ class Adapter:
         """Something that `np.asarray` takes."""
         return obj
 
-    def keys(self, obj: Any) -> Iterable[object] | None:
+    def keys(self, obj: Any) -> Iterable[Any] | None:
         """Its top-level keys or columns."""
         return iter(obj) if isinstance(obj, Mapping) else None
 
