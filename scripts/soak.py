@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import math
 import mmap
 import os
 import pickle
+import queue
 import random
 import signal
 import socket
@@ -29,7 +31,10 @@ HANG_SECONDS = 30
 DAEMON_SHARE = 10
 # The daemon is spared after this share of the kills, so that one process's memory can be followed.
 DAEMON_SPARED_FROM = 0.5
-DONE, CORRUPT, ERRORS = range(3)
+# For each worker, and for those that replace it. IN_GET is 1 while it may have a message that it has not counted.
+DONE, CORRUPT, ERRORS, SENT, IN_GET = COUNTERS = range(5)
+# For each message of the queue: whether its `put` has returned, and how often it was received.
+RETURNED, RECEIVED = range(2)
 
 
 def make(rng):
@@ -39,9 +44,52 @@ def make(rng):
 
 
 class Worker:
-    def __init__(self, seed, counters, mailbox, lock_owner):
+    def __init__(self, index, seed, counters, mailbox, lock_owner, streams):
         self.rng, self.counters, self.mailbox, self.lock_owner = random.Random(seed), counters, mailbox, lock_owner
-        self.held = []
+        self.index, self.held, self.last_seen, self.subscribers = index, [], {}, {}
+        self.queue, self.topics, self.ledger = streams
+
+    def message(self, stream):
+        self.counters[SENT] += 1
+        array, how = make(self.rng), self.rng.random()
+        if how < 0.2 and self.held:
+            array = self.rng.choice(self.held)
+        elif how < 0.4:
+            source, array = array, stream.loan(array.shape, array.dtype)
+            array[:] = source
+        return self.index, int(self.counters[SENT]), array
+
+    def accept(self, stream, message):
+        sender, number, array = message
+        self.counters[CORRUPT] += number <= self.last_seen.get((stream, sender), 0)
+        self.last_seen[stream, sender] = number
+        # A small one is a private copy, which the other operations have no use for.
+        (self.hold if sa.is_shared(array) else self.verify)(array)
+
+    def put(self, _):
+        with contextlib.suppress(queue.Full):
+            self.queue.put(message := self.message(self.queue), timeout=0.002)
+            self.ledger[(*message[:2], RETURNED)] = 1
+
+    def get(self, _):
+        self.counters[IN_GET] = 1
+        with contextlib.suppress(queue.Empty):
+            message = self.queue.get_nowait()
+            self.ledger[(*message[:2], RECEIVED)] += 1
+            self.counters[IN_GET] = 0
+            self.accept(self.queue, message)
+        self.counters[IN_GET] = 0
+
+    def publish(self, _):
+        with contextlib.suppress(queue.Full):
+            (topic := self.rng.choice(self.topics)).publish(self.message(topic), timeout=0.002)
+
+    def listen(self, _):
+        if (topic := self.rng.choice(self.topics)) not in self.subscribers or self.rng.random() < 0.02:
+            self.subscribers[topic] = topic.subscribe()
+        for _ in range(self.subscribers[topic].qsize()):
+            self.accept(topic, self.subscribers[topic].get_nowait())
+        self.counters[CORRUPT] += topic is self.topics[1] and self.subscribers[topic].dropped
 
     def verify(self, array):
         self.counters[CORRUPT] += array[0] != zlib.crc32(array[1:])
@@ -108,6 +156,7 @@ class Worker:
         # Losing a race for a name is part of the game. A lost reference in transit is not.
         racing = (self.share, self.attach, self.unlink, self.set_keep, self.look)
         others = (self.rename, self.get_or_create, self.drop, self.zeros, self.send, self.receive, self.lock)
+        others += self.put, self.get, self.publish, self.listen
         while True:
             operation = self.rng.choice((*racing, *others, self.share, self.attach, self.drop))
             expected = (sa.NotFoundError, sa.ExistsError, sa.WaitTimeoutError) if operation in racing else ()
@@ -124,20 +173,24 @@ def supervise(options, counters, results):
     """Runs in a process of its own: as the workers' parent, it guards their tickets until it exits."""
     rng, mailbox = random.Random(options.seed), socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
     lock_owner = np.frombuffer(mmap.mmap(-1, 8), np.int64)
-    sa.zeros(1)
+    shape = options.processes, max(options.operations, 1000 * options.kills, 100_000), 2
+    ledger = np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8).reshape(shape)
+    streams = sa.Queue(16), (sa.Topic(4), sa.Topic(4, when_full="wait")), ledger
 
     def start(index):
         seed = rng.getrandbits(64)
         if not (pid := os.fork()):
             try:
-                Worker(seed, counters[index], mailbox, lock_owner).run()
+                Worker(index, seed, counters[index], mailbox, lock_owner, streams).run()
             finally:
                 os._exit(1)
         return pid
 
-    def end(pid):
-        os.kill(pid, signal.SIGKILL)
-        results["errors"] += os.waitpid(pid, 0)[1] != signal.SIGKILL
+    def end(index):
+        os.kill(workers[index], signal.SIGKILL)
+        results["errors"] += os.waitpid(workers[index], 0)[1] != signal.SIGKILL
+        results["killed_in_get"] += counters[index, IN_GET]
+        counters[index, IN_GET] = 0
 
     workers = [start(index) for index in range(options.processes)]
     progress = [(0, time.monotonic())] * options.processes
@@ -162,13 +215,20 @@ def supervise(options, counters, results):
                 results["daemon_kills"] += 1
             else:
                 index = rng.randrange(options.processes)
-                end(workers[index])
+                end(index)
                 workers[index] = start(index)
             results["kills"] += 1
         results["early_memory"], results["late_memory"] = memory[len(memory) // 5], memory[-1]
     finally:
-        for pid in workers:
-            end(pid)
+        for index in range(options.processes):
+            end(index)
+    streams[0].shutdown()
+    for sender, number, _ in streams[0]:
+        ledger[sender, number, RECEIVED] += 1
+    results["messages"] = ledger[..., RETURNED].sum()
+    # A reader that is killed inside `get` may take one message with it.
+    missing = (ledger[..., RETURNED] > ledger[..., RECEIVED]).sum()
+    results["lost"] = max(missing - results["killed_in_get"], 0) + (ledger[..., RECEIVED] > 1).sum()
 
 
 def bytes_left():
@@ -188,8 +248,9 @@ def bytes_left():
 
 def main(options):
     os.environ["SHMARRAY_STORE"] = f"soak-{os.getpid()}"
-    counters = np.frombuffer(mmap.mmap(-1, 24 * options.processes), np.int64).reshape(-1, 3)
-    fields = np.dtype([(f, "i8") for f in ("kills", "daemon_kills", "hangs", "errors", "early_memory", "late_memory")])
+    counters = np.frombuffer(mmap.mmap(-1, 8 * len(COUNTERS) * options.processes), np.int64).reshape(-1, len(COUNTERS))
+    totals = "kills daemon_kills hangs errors early_memory late_memory messages killed_in_get lost"
+    fields = np.dtype([(field, "i8") for field in totals.split()])
     results = np.frombuffer(mmap.mmap(-1, fields.itemsize), fields)[0]
     started = time.monotonic()
     if not (supervisor := os.fork()):
@@ -203,16 +264,17 @@ def main(options):
     results["errors"] += status != 0
     seconds, left = time.monotonic() - started, bytes_left()
     subprocess.run([sys.executable, "-m", "shmarray", "daemon", "stop"], stdout=subprocess.DEVNULL, check=True)
-    done, corrupt, errors = counters.sum(axis=0)
+    done, corrupt, errors = counters.sum(axis=0)[:SENT]
     errors += results["errors"]
     early, late = results["early_memory"] / 2**20, results["late_memory"] / 2**20
     print(
         f"{options.processes} processes, {done} operations, {results['kills']} kills "
         f"({results['daemon_kills']} of the daemon), {seconds:.0f} s\n"
         f"{corrupt} corrupt reads, {errors} errors, {results['hangs']} hangs, {left} bytes left\n"
+        f"{results['messages']} messages in the queue, {results['lost']} lost or repeated\n"
         f"the daemon's memory over the last two fifths: {early:.1f} MiB, then {late:.1f} MiB"
     )
-    return bool(corrupt or errors or results["hangs"] or left or late > early + 1)
+    return bool(corrupt or errors or results["hangs"] or results["lost"] or left or late > early + 1)
 
 
 if __name__ == "__main__":

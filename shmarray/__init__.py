@@ -14,7 +14,14 @@ __version__ = "0.1.0"
 # Type checkers take this name as true. Importing `typing` would slow the daemon's start and `--help`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from shmarray import cuda as cuda, data as data, distributed as distributed, sparse as sparse, torch as torch
+    from shmarray import (
+        aio as aio,
+        cuda as cuda,
+        data as data,
+        distributed as distributed,
+        sparse as sparse,
+        torch as torch,
+    )
     from shmarray._api.constructors import (
         empty as empty,
         empty_like as empty_like,
@@ -32,6 +39,7 @@ if TYPE_CHECKING:
         unpin as unpin,
     )
     from shmarray._api.finding import attach as attach, get_or_create as get_or_create, lock as lock
+    from shmarray._api.following import Follower as Follower, follow as follow
     from shmarray._api.inspection import (
         Info as Info,
         Stats as Stats,
@@ -48,7 +56,9 @@ if TYPE_CHECKING:
     from shmarray._api.references import Ref as Ref, ref as ref
     from shmarray._api.sharing import share as share
     from shmarray._api.views import view as view
+    from shmarray._containers.queue import Queue as Queue
     from shmarray._containers.shared_list import SharedList as SharedList
+    from shmarray._containers.topic import Topic as Topic
     from shmarray._containers.vector import Vector as Vector
     from shmarray._errors import (
         CudaError as CudaError,
@@ -64,6 +74,7 @@ if TYPE_CHECKING:
     )
     from shmarray._formats.loading import load as load
     from shmarray._formats.saving import save as save
+    from shmarray._transport.errors import ShutDownError as ShutDownError
 else:
     _EXPORTS = {
         "_api.views": "view",
@@ -77,13 +88,17 @@ else:
         "_api.inspection": "Info Stats exists info is_shared names set_keep stats unlink use_count",
         "_api.finding": "attach get_or_create lock",
         "_api.copying": "copy_into is_pinned pin record_stream unpin",
+        "_api.following": "Follower follow",
+        "_containers.queue": "Queue",
+        "_containers.topic": "Topic",
+        "_transport.errors": "ShutDownError",
         "_api.posix": "attach_posix posix_name",
         "_api.references": "Ref ref",
         "_api.sharing": "share",
     }
     _HOMES = {name: module for module, exported in _EXPORTS.items() for name in exported.split()}
     # Not in `__all__`: most need extras.
-    _SUBMODULES = ("cuda", "data", "distributed", "sparse", "torch")
+    _SUBMODULES = ("aio", "cuda", "data", "distributed", "sparse", "torch")
     __all__ = list(_HOMES)
 
     def __getattr__(name):

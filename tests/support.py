@@ -233,3 +233,9 @@ def peak_growth(setup, statement):
         print(status("VmHWM:") - before, tracemalloc.get_traced_memory()[1])
     """)
     return tuple(map(int, printed.split()))
+
+
+def own_members(cls):
+    """Its public attributes, with those that it inherits from our classes."""
+    ours = [each for each in reversed(cls.__mro__) if each.__module__.startswith("shmarray")]
+    return {name: member for each in ours for name, member in vars(each).items() if name[0] != "_"}

@@ -26,7 +26,9 @@ BLOCKS = {
 @pytest.mark.parametrize("block", BLOCKS)
 def test_every_code_block_runs(tmp_path, block, method):
     # From a file, since a worker that is not forked imports it again.
-    (script := tmp_path / "example.py").write_text(BLOCKS[block])
+    # asyncio's debug mode would report any step that a busy machine makes slow.
+    quiet = "import logging; logging.getLogger('asyncio').setLevel('ERROR')\n" * ("asyncio" in BLOCKS[block])
+    (script := tmp_path / "example.py").write_text(quiet + BLOCKS[block])
     with default_start_method(method, tmp_path):
         run(sys.executable, "-X", "dev", script, cwd=tmp_path)
 

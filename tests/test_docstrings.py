@@ -8,19 +8,23 @@ import numpy as np
 import pytest
 
 import shmarray as sa
+from tests.support import own_members
+
+# One line says all about these, which are as in `multiprocessing`.
+BRIEF = ("cancel_join_thread", "close", "empty", "full", "get_nowait", "join_thread", "put_nowait", "qsize")
 
 
 def public_calls():
     for module in (sa, *(getattr(sa, name) for name in sa._SUBMODULES)):
         for name in module.__all__:
             member, path = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.isfunction(member) or not (issubclass(member, Exception) or name in ("Info", "Stats", "Ref")):
+            if inspect.isfunction(member) or not (
+                issubclass(member, Exception) or name in ("Info", "Stats", "Ref", "Follower")
+            ):
                 yield path, member
             if inspect.isclass(member):
-                methods = {
-                    key: each for key, each in vars(member).items() if key[0] != "_" and inspect.isfunction(each)
-                }
-                yield from ((f"{path}.{key}", method) for key, method in methods.items())
+                methods = {key: each for key, each in own_members(member).items() if inspect.isfunction(each)}
+                yield from ((f"{path}.{key}", method) for key, method in methods.items() if key not in BRIEF)
 
 
 CALLS = dict(public_calls())

@@ -1,5 +1,6 @@
 """Each example, run as its docstring says."""
 
+import contextlib
 import http.client
 import json
 import re
@@ -10,10 +11,11 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import shmarray as sa
-from tests.support import ROOT, START_METHODS, default_start_method, run, torchrun, wait_until
+from tests.support import ROOT, START_METHODS, default_start_method, entries, run, torchrun, wait_until
 
 EXAMPLES = ROOT / "examples"
 
@@ -32,35 +34,79 @@ def test_ranks_and_their_workers_train_on_one_graph():
     assert min(map(float, accuracies)) > 0.8
 
 
+@contextlib.contextmanager
+def serving(workers):
+    """Gives a function that fetches a path from the example's server."""
+
+    def fetch(path):
+        with contextlib.closing(http.client.HTTPConnection(*listener.getsockname(), timeout=100)) as connection:
+            connection.request("GET", path)
+            return json.load(connection.getresponse())
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = [
+            "--app-dir",
+            EXAMPLES,
+            "--workers",
+            workers,
+            "--fd",
+            str(listener.fileno()),
+            "--log-level",
+            "warning",
+        ]
+        command = [sys.executable, "-m", "uvicorn", *options, "--timeout-worker-healthcheck", "100", "server:app"]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
+            try:
+                yield fetch
+            finally:
+                server.terminate()
+
+
 def test_a_model_is_swapped_under_load_with_no_failed_request():
     example, done, versions = runpy.run_path(str(EXAMPLES / "server.py")), threading.Event(), set()
     expected = {version: example["score"](example["load_model"](version), 7) for version in range(1, 7)}
 
-    def load(address):
+    def load():
         while not done.is_set():
-            connection = http.client.HTTPConnection(*address, timeout=100)
-            connection.request("GET", "/predict/7")
-            answer = json.load(connection.getresponse())
-            connection.close()
+            answer = fetch("/predict/7")
             assert answer["score"] == pytest.approx(expected[answer["version"]], rel=1e-12)
             versions.add(answer["version"])
 
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(3) as pool:
-        options = ["--app-dir", EXAMPLES, "--workers", "2", "--fd", str(listener.fileno()), "--log-level", "warning"]
-        command = [sys.executable, "-m", "uvicorn", *options, "--timeout-worker-healthcheck", "100", "server:app"]
-        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
-            clients = [pool.submit(load, listener.getsockname()) for _ in range(3)]
-            try:
-                for version in expected:
-                    if version > 1:
-                        run(sys.executable, EXAMPLES / "server.py", version)
-                    wait_until(lambda v=version: v in versions or any(client.done() for client in clients))
-            finally:
-                done.set()
-                failures = [client.exception() for client in clients]
-                server.terminate()
+    with serving("2") as fetch, ThreadPoolExecutor(3) as pool:
+        clients = [pool.submit(load) for _ in range(3)]
+        try:
+            for version in expected:
+                if version > 1:
+                    run(sys.executable, EXAMPLES / "server.py", version)
+                wait_until(lambda v=version: v in versions or any(client.done() for client in clients))
+        finally:
+            done.set()
+            failures = [client.exception() for client in clients]
     assert (failures, versions, sa.stats().segments) == ([None] * 3, set(expected), 1)
     sa.unlink(example["NAME"])
+
+
+def test_the_server_answers_its_health_route_while_it_waits_for_the_model(peer):
+    peer.begin("sa.get_or_create('examples/model', signal.pause)")
+    wait_until(lambda: entries("locks"))
+    daemon = psutil.Process(sa.stats().daemon_pid)
+    descriptors = daemon.num_fds()
+    with serving("1") as fetch, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(fetch, "/predict/7")
+        try:
+            wait_until(lambda: daemon.num_fds() > descriptors, "the server to ask the daemon")
+            assert [fetch("/health") for _ in range(3)] == [{"has_model": False}] * 3 and not waiting.done()
+        finally:
+            peer.kill()
+        assert (waiting.result()["version"], fetch("/health")) == (1, {"has_model": True})
+    sa.unlink("examples/model")
+
+
+@pytest.mark.usefixtures("every_start_method")
+def test_the_video_pipeline_loses_no_frame():
+    output = run(sys.executable, EXAMPLES / "video.py").stdout
+    shown, skipped = map(int, re.search(r"showed (\d+) frames and skipped (\d+)", output).groups())
+    assert "found the object in 208 of 208 frames" in output and shown + skipped == 208
 
 
 @pytest.mark.usefixtures("every_start_method")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.support import ROOT, run
+from tests.support import ROOT, own_members, run
 
 ERRORS = {
     "NotFoundError": FileNotFoundError,
@@ -22,6 +22,7 @@ ERRORS = {
     "FormatError": ValueError,
     "DaemonError": ConnectionError,
     "CudaError": RuntimeError,
+    "ShutDownError": EOFError,
 }
 
 
@@ -36,11 +37,11 @@ def surface():
             member, path = getattr(module, name), f"{module.__name__}.{name}"
             assert member.__doc__, path
             is_ours = inspect.isfunction(member) or (
-                "__init__" in vars(member) and name not in ("Info", "Stats", "Ref")
+                "__init__" in vars(member) and name not in ("Info", "Stats", "Ref", "Follower")
             )
             yield path + signature(member) if is_ours else path
             if inspect.isclass(member):
-                yield from (f"{path}.{attribute}" for attribute in sorted(vars(member)) if attribute[0] != "_")
+                yield from (f"{path}.{attribute}" for attribute in sorted(own_members(member)))
 
 
 def test_the_public_surface_is_the_released_one():

@@ -157,15 +157,13 @@ class Segments:
         cgroup = self.cgroups.get(segment)
         self._uncount(segment)
         self._pool.retire(segment, file, committed, overflow, cgroup)
+        entries = [holds.PartOf(segment).entry(part) for part in parts if part in self.sizes]
         if footer and footer.adopts:
-            links = map(holds.parse, self.directory.entries(HOLDS))
-            parts = tuple(part for part, hold in links if hold == holds.PartOf(segment))
-        if not parts:
-            return _DEAD
-        parts = tuple(part for part in parts if part in self.sizes)
-        for part in parts:
-            self.directory.remove(f"holds/{holds.PartOf(segment).entry(part)}")
-        return Judgement(Verdict.DEAD, parts=parts)
+            links = {entry: holds.parse(entry)[1] for entry in self.directory.entries(HOLDS)}
+            entries = [e for e, hold in links.items() if isinstance(hold, holds.PartOf) and hold.whole == segment]
+        for entry in entries:
+            self.directory.remove(f"holds/{entry}")
+        return Judgement(Verdict.DEAD, parts=tuple(map(holds.segment_of, entries))) if entries else _DEAD
 
     def charge(self, segment: str, nbytes: int) -> None:
         self.nbytes += nbytes - self.charges.get(segment, 0)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks import harness
 
-SUITES = ("peers", "scaling", "core", "objects", "loaders", "files", "hosts")
+SUITES = ("peers", "streams", "scaling", "core", "objects", "loaders", "files", "hosts")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark")

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._client import Mode, attachment, store as stores
 from shmarray._client.value_lock import ValueLock
-from shmarray._errors import NotFoundError, WaitTimeoutError
 from shmarray._pickling import building, values
 from shmarray._store import names
 
@@ -37,18 +36,13 @@ def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0, newer_tha
     if mode != "r+":
         arguments.check_mode(mode)
     seconds, store = 0.0 if timeout == 0 else arguments.timeout_seconds(timeout), stores.current()
-    old = None if newer_than is None else _id_of(newer_than)
+    old = None if newer_than is None else id_of(newer_than)
     if (found := attachment.by_name(store, name, mode, seconds and time.monotonic() + seconds, old)) is not None:
         return values.rebuild(found)
-    what = f"no {'newer ' * bool(old)}value"
-    if seconds:
-        raise WaitTimeoutError(f"{what} was named {name!r} in the store {store.label} within {seconds:g} s")
-    if old:
-        raise NotFoundError(f"{what} is named {name!r} in the store {store.label}; pass a `timeout` to wait for one")
-    raise attachment.not_found(store, name)
+    raise attachment.not_in_time(store, name, seconds, is_newer=bool(old))
 
 
-def _id_of(held: object) -> str:
+def id_of(held: object) -> str:
     if isinstance(held, str):
         if not re.fullmatch("[0-9a-f]{32}", held):
             raise ValueError(f"newer_than must be a held object or an Info.id, not {held[:80]!r}")
@@ -86,16 +80,22 @@ def get_or_create(
         >>> sa.get_or_create("table", lambda: 1 / 0, version="1").tolist()
         [0, 1, 2]
     """
+    request = checked_build(name, factory, version, keep, mode, timeout)
+    found: T = building.get_or_build(request, factory)
+    return found
+
+
+def checked_build(
+    name: str, factory: object, version: str | None, keep: Keep, mode: Mode, timeout: float | None
+) -> building.Request:
     naming = arguments.naming(name, keep)
     names.encode(name)
     arguments.check_version(version)
     arguments.check_mode(mode)
     if not callable(factory):
         raise TypeError(f"factory must be a function that makes the value, not {type(factory).__name__}")
-    seconds = arguments.timeout_seconds(timeout)
-    given = None if keep is NO_KEEP else naming.keep
-    found: T = building.get_or_build(stores.current(), name, given, factory, version, mode, seconds)
-    return found
+    given, seconds = None if keep is NO_KEEP else naming.keep, arguments.timeout_seconds(timeout)
+    return building.Request(stores.current(), name, given, version, mode, seconds)
 
 
 def lock(name_or_array: object, *, timeout: float | None = None) -> AbstractContextManager[None]:
@@ -116,6 +116,10 @@ def lock(name_or_array: object, *, timeout: float | None = None) -> AbstractCont
         >>> with sa.lock(counter):
         ...     counter += 1
     """
+    return value_lock(name_or_array, timeout)
+
+
+def value_lock(name_or_array: object, timeout: float | None) -> ValueLock:
     seconds = arguments.timeout_seconds(timeout)
     if isinstance(name_or_array, str):
         names.encode(name_or_array)

@@ -1,5 +1,6 @@
 """From a table entry to an array over shared memory, and from an array back to where it lies."""
 
+import contextlib
 import functools
 import weakref
 from typing import Any, NamedTuple
@@ -116,9 +117,14 @@ def privately_writable(array: Array) -> Array | None:
     place = locate(array)
     if place is None:
         return None
-    memory = place.memory
+    if (memory := place.memory).export_flag is not None and memory.mode == "r":
+        # A plain view, so that it keeps the slot's lease.
+        alias = array.view()
+        with contextlib.suppress(ValueError):
+            alias.flags.writeable = True
+            return alias
+    memory.note_export()
     if memory.mode == "r+":
-        memory.note_export()
         memory = attachment.by_id(memory.store, memory.id, "r", through_hold=False)
     alias = array_at(memory if place.value is place.memory else place.value, memory, place.entry(array))
     alias.flags.writeable = True

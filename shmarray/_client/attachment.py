@@ -6,7 +6,7 @@ import os
 from shmarray._client import Store, backings
 from shmarray._client.connection import FEW_SEGMENTS, Answer, ask, ensure_daemon, start_daemon
 from shmarray._client.mapping import Mapping, Mode, find
-from shmarray._errors import DaemonError, NotFoundError
+from shmarray._errors import DaemonError, Error, NotFoundError, WaitTimeoutError
 from shmarray._os import File, fork
 from shmarray._store import names, protocol, refcount
 from shmarray._store.directory import POOL, SEGMENTS, Directory
@@ -42,6 +42,15 @@ def not_found(store: Store, name: str) -> NotFoundError:
     )
 
 
+def not_in_time(store: Store, name: str, seconds: float, *, is_newer: bool = False) -> Error:
+    what = f"no {'newer ' * is_newer}value"
+    if seconds:
+        return WaitTimeoutError(f"{what} was named {name!r} in the store {store.label} within {seconds:g} s")
+    if is_newer:
+        return NotFoundError(f"{what} is named {name!r} in the store {store.label}; pass a `timeout` to wait for one")
+    return not_found(store, name)
+
+
 def by_name(
     store: Store,
     name: str,
@@ -61,6 +70,30 @@ def by_name(
     elif not until and build is None:
         return None
     answer = ask(store, protocol.Find(name, until > 0, other_than, build is not None), until=until, files=build)
+    return _adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
+
+
+async def await_name(
+    store: Store,
+    name: str,
+    mode: Mode,
+    until: float = 0.0,
+    other_than: str | None = None,
+    build: list[File] | None = None,
+) -> Mapping | None:
+    """As `by_name`, for asyncio."""
+    from shmarray._client import async_connection
+
+    if not store.daemon_runs() and store.directory is not None:
+        await async_connection.unless_daemon_runs(store, supervised, store)
+    segment = resolve(store, store.directory, name)
+    if segment is not None and segment != other_than:
+        if (mapping := _without_daemon(store, segment, mode, False, name)) is not None:
+            return mapping
+    elif not until and build is None:
+        return None
+    request = protocol.Find(name, until > 0, other_than, build is not None)
+    answer = await async_connection.ask(store, request, until=until, files=build)
     return _adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
 
 

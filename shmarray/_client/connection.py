@@ -43,20 +43,21 @@ def ask(
             if step == CONNECT:
                 if connection is not None:
                     tracking.close(connection)
-                connection = _connect(store, exchange)
+                connection = connect(store, exchange)
             elif step == LAUNCH:
-                _launch(store, exchange)
+                launch_daemon(store, exchange)
             elif step == PAUSE:
                 native.sleep(exchange.pause)
                 exchange.paused()
             elif connection is not None:
-                _talk(connection, exchange, files)
+                if step == SEND:
+                    send(connection, exchange)
+                elif native.poll({connection.fileno(): native.select.POLLIN}, exchange.deadline):
+                    receive(connection, exchange, files)
+                else:
+                    exchange.timed_out()
     finally:
-        if connection is not None:
-            if exchange.is_reusable and not store.idle_connections:
-                store.idle_connections.append(connection)
-            else:
-                tracking.close(connection)
+        put_away(store, connection, exchange)
     return exchange.result(), files
 
 
@@ -73,21 +74,33 @@ def start_daemon(store: Store) -> None:
         _spawn(store, subprocess.DEVNULL).wait()
 
 
-def _talk(connection: sockets.Socket, exchange: Exchange, files: list[File]) -> None:
+def put_away(store: Store, connection: sockets.Socket | None, exchange: Exchange) -> None:
+    if connection is not None:
+        if exchange.is_reusable and not store.idle_connections:
+            store.idle_connections.append(connection)
+        else:
+            tracking.close(connection)
+
+
+def send(connection: sockets.Socket, exchange: Exchange) -> None:
     try:
-        if exchange.step == SEND:
-            connection.send(exchange.packet, _NO_SIGNAL)
-            exchange.sent()
-        if not native.poll({connection.fileno(): native.select.POLLIN}, exchange.deadline):
-            return exchange.timed_out()
-        # A green thread that was waiting here at a fork goes on in the child, where the connection is closed.
+        connection.send(exchange.packet, _NO_SIGNAL)
+    except (BrokenPipeError, ConnectionResetError):
+        return exchange.disconnected(time.monotonic())
+    return exchange.sent()
+
+
+def receive(connection: sockets.Socket, exchange: Exchange, files: list[File]) -> None:
+    """The connection is readable."""
+    try:
+        # A green thread that was waiting at a fork goes on in the child, where the connection is closed.
         packet = b"" if connection.closed else sockets.receive(connection, protocol.MAX_MESSAGE, files)
     except (BrokenPipeError, ConnectionResetError):
         packet = b""
     return exchange.received(packet) if packet else exchange.disconnected(time.monotonic())
 
 
-def _connect(store: Store, exchange: Exchange) -> sockets.Socket | None:
+def connect(store: Store, exchange: Exchange) -> sockets.Socket | None:
     if (connection := store.take_idle_connection()) is None:
         runs, directory = store.reopen(), store.directory
         try:
@@ -120,7 +133,7 @@ def _spawn(store: Store, stderr: int) -> "subprocess.Popen[bytes]":
         )
 
 
-def _launch(store: Store, exchange: Exchange) -> None:
+def launch_daemon(store: Store, exchange: Exchange) -> None:
     import subprocess
 
     try:

@@ -60,9 +60,13 @@ def rewrite_trailer(draft: Draft, naming: Naming) -> None:
 
 def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
     """Link a segment that this process holds."""
+    return add_hold_entry(store, hold.entry(segment))
+
+
+def add_hold_entry(store: Store, entry: str) -> str:
     if (directory := store.opened()) is not None:
         try:
-            return holds.add(directory, segment, hold)
+            return holds.add(directory, entry)
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -6,14 +6,11 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from shmarray._client import Mapping, Store
+from shmarray._client import Store
 from shmarray._client.connection import ask
-from shmarray._client.creation import left_the_store
 from shmarray._errors import Error
-from shmarray._os import File, fork, locks, native, tracking
+from shmarray._os import File, fork, locks, tracking
 from shmarray._store import protocol
-
-_LONGEST_PAUSE = 0.02
 
 
 class DeadlockError(Error, RuntimeError):
@@ -67,53 +64,43 @@ def _is_open(reference: "weakref.ref[Held | File] | None") -> bool:
     return reference is not None and (owner := reference()) is not None and not owner.closed
 
 
-def claim(lock: tuple[object, ...], owner: Held | File, complaint: str) -> None:
-    """Record that this thread has `lock`, or is about to, until `owner` is closed."""
+def claim(lock: tuple[object, ...], owner: Held | File, complaint: str | None, task: object = None) -> None:
+    """Record that this thread, or an asyncio `task`, has `lock` or is about to, until `owner` is closed.
+
+    If it has it already, raise with `complaint`, unless that is None.
+    """
     global _clean_at
     fork.notice()
-    if _is_open(_claims.get((threading.current_thread(), lock))):
+    # A task is told by its id, so that it and its result are not kept alive here.
+    key = threading.current_thread() if task is None else id(task), lock
+    if complaint is not None and _is_open(_claims.get(key)):
         raise DeadlockError(f"{complaint}; waiting for it would never end")
     with fork.guard:
         if len(_claims) > _clean_at:
-            for key in _claims.copy():
-                if not _is_open(_claims.get(key)):
-                    _claims.pop(key, None)
+            for other in _claims.copy():
+                if not _is_open(_claims.get(other)):
+                    _claims.pop(other, None)
             _clean_at = 2 * len(_claims) + 64
-        _claims[threading.current_thread(), lock] = weakref.ref(owner)
+        _claims[key] = weakref.ref(owner)
 
 
 def acquire(held: Held, store: Store, kind: protocol.LockKind, name: str, until: float) -> bool:
     """Add a lock to `held`. False if it is still taken at `until`."""
-    claim((store, kind, name), held, "this thread already holds that lock")
+    claim((store, kind, name), held, "this thread, or one of its tasks, already holds that lock")
     request = protocol.Lock(kind, name, wait=until > time.monotonic())
     return isinstance(ask(store, request, until=until, files=held.files)[0], protocol.Granted)
 
 
-def lock_part(mapping: Mapping, part: int) -> File:
-    """Lock a numbered part of a held segment, for a `with`. It needs no daemon, and has no timeout."""
-    directory, file = mapping.store.opened(), None
-    try:
-        with fork.guard:
-            if directory is None:
-                raise FileNotFoundError
-            tracking.track(file := directory.open(f"segments/{mapping.id}", "r+"))
-        claim((mapping.id, part), file, "this thread is already in the middle of writing there")
-        # Byte 0 is the holders'.
-        _wait_for_lock(file, 1 + part)
-        return file
-    except BaseException as error:
-        if file is not None:
-            file.close()
-        elif isinstance(error, FileNotFoundError):
-            raise left_the_store(mapping.store) from None
-        raise
+async def await_lock(held: Held, store: Store, kind: protocol.LockKind, name: str, until: float) -> bool:
+    """As `acquire`, for the present asyncio task."""
+    import asyncio
 
+    from shmarray._client import async_connection
 
-def _wait_for_lock(file: File, byte: int) -> None:
-    if not native.has_green_threads():
-        locks.wait_for_lock(file.fileno(), locks.EXCLUSIVE, byte)
-        return
-    # The owner may be another green thread, which a wait in the kernel would stop for ever.
-    pause = 0.0001
-    while not locks.try_lock(file.fileno(), locks.EXCLUSIVE, byte):
-        native.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+    claim((store, kind, name), held, "this task already holds that lock", asyncio.current_task())
+    request = protocol.Lock(kind, name, wait=until > time.monotonic())
+    if not isinstance((await async_connection.ask(store, request, until=until, files=held.files))[0], protocol.Granted):
+        return False
+    # A blocking call for it on this thread would stop the task that has it.
+    claim((store, kind, name), held, None)
+    return True

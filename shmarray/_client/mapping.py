@@ -32,7 +32,7 @@ class Mapping(mmap.mmap):
 
     __slots__ = (
         "address", "aliases", "backing", "clean_at_fault", "descriptor", "export_flag", "id", "mode", "start", "store",
-        "undo", "value",
+        "undo", "value", "writable",
     )  # fmt: skip
 
     store: Store
@@ -47,6 +47,8 @@ class Mapping(mmap.mmap):
     aliases: "dict[str, Mapping] | None"
     # Only for a slot: the offset of the flag that tells its writer not to use it again.
     export_flag: int | None
+    # For a slot that is mapped read-only: the mapping through which that flag is set.
+    writable: "Mapping | None"
     # For a segment that is only bytes: the value that they belong to, which an address alone would not tell.
     value: "weakref.ref[Mapping] | None"
     # The pid, and its count of page faults, when the mapping was last found to have no private write.
@@ -57,7 +59,8 @@ class Mapping(mmap.mmap):
     def note_export(self) -> None:
         """Call it before another process or value gets a view of this memory, so that a slot is not reused under it."""
         if self.export_flag is not None:
-            self[self.start + self.export_flag] = 1
+            target = self if self.writable is None else self.writable
+            target[target.start + self.export_flag] = 1
 
     def entries(self) -> list[ArrayEntry]:
         """The descriptor's `arrays`. A long list of them is read at the first call."""
@@ -156,7 +159,7 @@ def register(mapping: Mapping, store: Store, segment: str, descriptor: Descripto
     """Record which segment a new mapping is, so that `find` and `containing` give it."""
     global _is_busy
     mapping.store, mapping.id, mapping.descriptor, mapping.backing = store, segment, descriptor, backing
-    mapping.aliases = mapping.export_flag = mapping.value = mapping.clean_at_fault = None
+    mapping.aliases = mapping.export_flag = mapping.writable = mapping.value = mapping.clean_at_fault = None
     reference = weakref.ref(mapping)
     with fork.guard:
         if len(_unsorted) > _clean_at and not _is_busy:

@@ -28,17 +28,17 @@ class ValueLock(io.IOBase):
     """
 
     def __init__(self, store: Store, target: str | Mapping, seconds: float) -> None:
-        self._store = store
-        self._target = target
-        self._seconds = seconds
+        self.store = store
+        self.target = target
+        self.seconds = seconds
 
     def __enter__(self) -> None:  # type: ignore[override]
-        until, held = time.monotonic() + self._seconds, locks.Held()
+        until, held = time.monotonic() + self.seconds, locks.Held()
         try:
-            if isinstance(self._target, str):
-                self._acquire(held, "name", self._target, until)
-                record = catalog.find_record(self._store, self._target)
-            elif (record := catalog.record_of(self._target)).name is not None:
+            if isinstance(self.target, str):
+                self._acquire(held, "name", self.target, until)
+                record = catalog.find_record(self.store, self.target)
+            elif (record := catalog.record_of(self.target)).name is not None:
                 self._acquire(held, "name", record.name, until)
             if record is not None:
                 self._acquire(held, "segment", _memory_of(record.id, record.descriptor), until)
@@ -48,8 +48,45 @@ class ValueLock(io.IOBase):
             raise
 
     def _acquire(self, held: locks.Held, kind: protocol.LockKind, name: str, until: float) -> None:
-        if not locks.acquire(held, self._store, kind, name, until):
-            what = f"the lock on {repr(self._target) if isinstance(self._target, str) else 'this array'}"
-            if self._seconds:
-                raise WaitTimeoutError(f"{what} was still taken after {self._seconds:g} s")
-            raise BusyError(f"{what} is taken; pass a `timeout` to wait for it")
+        if not locks.acquire(held, self.store, kind, name, until):
+            raise self.still_taken()
+
+    def still_taken(self) -> WaitTimeoutError:
+        what = f"the lock on {repr(self.target) if isinstance(self.target, str) else 'this array'}"
+        if self.seconds:
+            return WaitTimeoutError(f"{what} was still taken after {self.seconds:g} s")
+        return BusyError(f"{what} is taken; pass a `timeout` to wait for it")
+
+
+class TaskLock:
+    """The same lock, for `async with`."""
+
+    def __init__(self, lock: ValueLock) -> None:
+        self._lock = lock
+
+    async def __aenter__(self) -> None:
+        from shmarray._client.async_connection import in_thread
+
+        store, target = self._lock.store, self._lock.target
+        until, held = time.monotonic() + self._lock.seconds, locks.Held()
+        try:
+            if isinstance(target, str):
+                await self._acquire(held, "name", target, until)
+                # In a thread, since it may ask the daemon.
+                is_named = store.directory is not None and store.directory.resolve(target) is not None
+                record = await in_thread(catalog.find_record, store, target) if is_named else None
+            elif (record := await in_thread(catalog.record_of, target)).name is not None:
+                await self._acquire(held, "name", record.name, until)
+            if record is not None:
+                await self._acquire(held, "segment", _memory_of(record.id, record.descriptor), until)
+            self._held = held
+        except BaseException:
+            held.release()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._held.release()
+
+    async def _acquire(self, held: locks.Held, kind: protocol.LockKind, name: str, until: float) -> None:
+        if not await locks.await_lock(held, self._lock.store, kind, name, until):
+            raise self._lock.still_taken()

@@ -21,9 +21,9 @@ class Container:
     # Our class that this one is or derives from.
     _base: ClassVar[type["Container"]]
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, abstract: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if Container in cls.__bases__:
+        if not abstract and not hasattr(cls, "_base"):
             cls._base = cls
 
     @abc.abstractmethod

@@ -10,9 +10,9 @@ import numpy as np
 
 from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._arrays import Array, copying, dtypes
+from shmarray._arrays.growing import Growing
 from shmarray._client import store as stores
 from shmarray._containers.container import Container
-from shmarray._containers.growing import Growing
 from shmarray._pickling import adapters
 
 # Pickles name it here.

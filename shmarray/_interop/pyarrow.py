@@ -28,7 +28,7 @@ class _Array(Adapter):
         buffers = [buffer for buffer in obj.buffers() if buffer]
         if (slices := options.slices) is None or not buffers or not all(buffer.is_cpu for buffer in buffers):
             return NotImplemented
-        if not options.elements_only and any(options.can_refer(np.frombuffer(each, np.uint8)) for each in buffers):
+        if options.may_refer and any(options.can_refer(np.frombuffer(each, np.uint8)) for each in buffers):
             return NotImplemented
         ranges = [(buffer.address, buffer.address + buffer.size) for buffer in buffers]
         # Not every release can measure and join every type.

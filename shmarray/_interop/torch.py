@@ -256,10 +256,14 @@ class _Tensor(Adapter):
         return elements_of(obj) if obj.is_cpu and is_plain(obj) else obj
 
     def leaf(self, obj: Any, options: Options) -> Leaf | None:
-        return Leaf(obj, elements_of, ("tensor",)) if options.elements_only and is_plain(obj) else None
+        if not (options.elements_only and is_plain(obj)):
+            return None
+        return Leaf(obj, array_of if options.by_reference else elements_of, ("tensor",))
 
     def take_apart(self, obj: Any, options: Options) -> Any:
         can_cut = options.elements_only and adapters.pickles_like(type(obj), torch.Tensor)
+        if can_cut and options.by_reference:
+            can_cut = not any(map(_is_ours, _storages_of(obj)))
         if can_cut and (reduced := _reduce_without_parent(obj)) is not NotImplemented:
             return reduced
         return _reduce(obj) if type(obj) in (torch.Tensor, torch.nn.Parameter) else NotImplemented

@@ -29,8 +29,16 @@ class Options(NamedTuple):
     moving_to: str | None = None
     # Whether the result is for the store, where many processes read it at once.
     is_stored: bool = False
+    # With `elements_only`: whether what is in the store already, containers too, is still to be referred to.
+    by_reference: bool = False
+    # By class, reducers for the objects that have no adapter.
+    reducers: Mapping[type, Callable[[Any], Any]] = {}
     # `pack` sets this if private arrays are going to be copied, so that it matters how large they are.
     slices: Slices | None = None
+
+    @property
+    def may_refer(self) -> bool:
+        return self.by_reference or not self.elements_only
 
 
 class Leaf(NamedTuple):
@@ -231,7 +239,7 @@ class _Container(Adapter):
     can_move_to_gpu = False
 
     def take_apart(self, obj: Any, options: Options) -> Any:
-        return NotImplemented if options.elements_only else obj._reduce_shared(options.can_refer)
+        return obj._reduce_shared(options.can_refer) if options.may_refer else NotImplemented
 
     def send(self, obj: Any) -> Any:
         return self.take_apart(obj, Options())

@@ -2,63 +2,133 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmarray._client import Mapping, Mode, Store, attachment, catalog, locks
 from shmarray._client.creation import Naming
-from shmarray._errors import ExistsError, NotFoundError, WaitTimeoutError
+from shmarray._errors import Error, ExistsError, NotFoundError, WaitTimeoutError
 from shmarray._pickling import sharing, values
+from shmarray._store.descriptor import ARRAY
 
 
-def get_or_build(
-    store: Store,
-    name: str,
-    keep: float | None,
-    factory: Callable[[], object],
-    version: str | None,
-    mode: Mode,
-    seconds: float,
-) -> Any:
-    """`keep` is None if the user gave none."""
+class Request(NamedTuple):
+    store: Store
+    name: str
+    # None if the user gave none.
+    keep: float | None
+    version: str | None
+    mode: Mode
+    seconds: float
+
+    def accepts(self, found: Mapping) -> bool:
+        return self.version in (None, found.descriptor.version)
+
+    def claim(self, held: locks.Held, task: object = None) -> None:
+        complaint = f"the factory of {self.name!r}, or a signal handler, asked for {self.name!r}"
+        locks.claim((self.store, "build", self.name), held, complaint, task)
+
+    def still_being_built(self) -> Error:
+        if self.seconds:
+            return WaitTimeoutError(f"another caller was still building {self.name!r} after {self.seconds:g} s")
+        return NotFoundError(f"another caller is building {self.name!r}; pass a `timeout` to wait for it")
+
+
+def get_or_build(request: Request, factory: Callable[[], object]) -> Any:
+    store, name, _, _, mode, seconds = request
     # Before claiming anything, so that a signal handler can get a value that is there already.
-    if (found := attachment.by_name(store, name, mode)) is not None and version in (None, found.descriptor.version):
-        return _use(found, name, keep)
+    if (found := attachment.by_name(store, name, mode)) is not None and request.accepts(found):
+        return _use(request, found)
     del found
     until, held, outdated = seconds and time.monotonic() + seconds, locks.Held(), None
     try:
-        locks.claim((store, "build", name), held, f"the factory of {name!r}, or a signal handler, asked for {name!r}")
+        request.claim(held)
         while (found := attachment.by_name(store, name, mode, until, outdated, held.files)) is not None:
-            if version in (None, found.descriptor.version):
-                return _use(found, name, keep)
+            if request.accepts(found):
+                return _use(request, found)
             outdated = found.id
             # The old value must be free to go while the new one is built.
             del found
-        if not held.files and seconds:
-            raise WaitTimeoutError(f"another caller was still building {name!r} after {seconds:g} s")
         if not held.files:
-            raise NotFoundError(f"another caller is building {name!r}; pass a `timeout` to wait for it")
-        obj = factory()
-        if outdated is not None and keep is None:
-            catalog.warn_if_kept(store, name, depth=2)
-        return _publish(store, obj, Naming(name, keep or 0.0, outdated is not None), version, mode)
+            raise request.still_being_built()
+        return _publish(request, factory(), replace=outdated is not None)
     finally:
         held.release()
 
 
-def _use(found: Mapping, name: str, keep: float | None) -> Any:
-    if keep:
-        catalog.lengthen_keep(found, name, keep)
+async def await_or_build(request: Request, factory: Callable[[], object]) -> Any:
+    """As `get_or_build`, for asyncio. A thread publishes what it has begun, even if the task is cancelled."""
+    import asyncio
+    import inspect
+
+    from shmarray._client.async_connection import in_thread
+
+    store, name, _, _, mode, seconds = request
+    until, held, outdated = seconds and time.monotonic() + seconds, locks.Held(), None
+    # Whoever takes it out of this list has to release it.
+    owned = [held]
+
+    def build(make: Callable[[], object]) -> tuple[bool, Any]:
+        """Whether it was published, and the result. A plain function may turn out to return a coroutine."""
+        is_awaitable = False
+        try:
+            request.claim(held)
+            if is_awaitable := inspect.isawaitable(obj := make()):
+                return False, obj
+            return True, _publish(request, obj, replace=outdated is not None)
+        finally:
+            if not is_awaitable:
+                held.release()
+
+    try:
+        request.claim(held, asyncio.current_task())
+        while (found := await attachment.await_name(store, name, mode, until, outdated, held.files)) is not None:
+            if request.accepts(found):
+                return await rebuilt(found) if not request.keep else await in_thread(_use, request, found)
+            outdated = found.id
+            del found
+        if not held.files:
+            raise request.still_being_built()
+        is_published, result = False, factory() if inspect.iscoroutinefunction(factory) else None
+        if result is None:
+            owned.clear()
+            is_published, result = await in_thread(build, factory)
+        if not is_published:
+            owned[:] = [held]
+            made = [await result]
+            owned.clear()
+            result = (await in_thread(build, made.pop))[1]
+        return result
+    finally:
+        if owned:
+            held.release()
+
+
+async def rebuilt(found: Mapping) -> Any:
+    """In a thread, unless it is one array. Unpickling may take long, and attaching a part may ask the daemon."""
+    from shmarray._client.async_connection import in_thread
+
+    stored = found.descriptor
+    is_quick = stored.type == ARRAY and stored.pickle is None and not stored.refers and stored.gpu is None
+    return values.rebuild(found) if is_quick else await in_thread(values.rebuild, found)
+
+
+def _use(request: Request, found: Mapping) -> Any:
+    if request.keep:
+        catalog.lengthen_keep(found, request.name, request.keep)
     return values.rebuild(found)
 
 
-def _publish(store: Store, obj: object, naming: Naming, version: str | None, mode: Mode) -> Any:
+def _publish(request: Request, obj: object, *, replace: bool) -> Any:
+    store, name, keep, version, mode, _ = request
+    if replace and keep is None:
+        catalog.warn_if_kept(store, name, depth=3)
+    naming = Naming(name, keep or 0.0, replace)
     try:
         value, shared = sharing.put(store, obj, naming, version=version, depth=3)
     except ExistsError:
         # Somebody used plain `share` meanwhile. We keep their value if it has the right version.
-        found = attachment.by_name(store, naming.name or "", mode)
-        if found is not None and version in (None, found.descriptor.version):
-            return _use(found, naming.name or "", naming.keep)
+        if (found := attachment.by_name(store, name, mode)) is not None and request.accepts(found):
+            return _use(request, found)
         value, shared = sharing.put(store, obj, naming._replace(replace=True), version=version, depth=3)
     if mode != "r+" or value.mode != "r+" or value.descriptor.refers:
         return values.rebuild(attachment.by_id(store, value.id, mode, through_hold=False))

@@ -11,7 +11,7 @@ ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 _DEEPEST = 50
 
 
-def explain(obj: object, error: Exception) -> Exception:
+def explain(obj: object, error: Exception, verb: str = "share") -> Exception:
     """An error of the same class, which names the attribute or the item."""
     path, seen = type(obj).__name__, {id(obj)}
     while len(seen) < _DEEPEST and not _is_local(obj):
@@ -20,10 +20,10 @@ def explain(obj: object, error: Exception) -> Exception:
             break
         path, obj = path + step[0], step[1]
         seen.add(id(obj))
-    advice = "Leave it out of what is shared"
+    advice = "Leave that part out"
     if _is_local(obj):
         advice = "Other processes find a function or a class by its name, so define it at the top level of a module"
-    return type(error)(f"cannot share {path}: {error}. {advice}") if type(error) in ERRORS else error
+    return type(error)(f"cannot {verb} {path}: {error}. {advice}") if type(error) in ERRORS else error
 
 
 def _is_local(obj: object) -> bool:

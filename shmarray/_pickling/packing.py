@@ -44,6 +44,34 @@ def pack(obj: object, options: Options = AS_IT_IS) -> Packed:
     return _Packer(options).pack(obj) if slices.decide() else packed
 
 
+def pack_message(obj: object, options: Options) -> Packed:
+    """As `pack`, but several times quicker for an object that has no arrays."""
+    if ADAPTERS[type(obj)] is OTHER:
+        pickler = _PlainPickler(file := io.BytesIO(), 5)
+        pickler.reducers = options.reducers
+        try:
+            pickler.dump(obj)
+            return Packed("", [], file.getvalue())
+        except _NeedsPacker:
+            pass
+    return pack(obj, options)
+
+
+class _NeedsPacker(BaseException):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    """It runs no Python code for numbers, strings, lists and dicts, as `_Packer` must."""
+
+    reducers: Container[type]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if ADAPTERS[type(obj)] is not OTHER or type(obj) in self.reducers:
+            raise _NeedsPacker
+        return NotImplemented
+
+
 def private_copy(obj: Any) -> Any:
     """A copy that has no array in common with `obj`. What cannot be pickled is returned as it is."""
     try:
@@ -101,6 +129,8 @@ class _Packer(pickle.Pickler):
         self._check_move(obj, adapter)
         if adapter.has_separate_columns:
             self._tables.append(obj)
+        if adapter is OTHER and (reducer := self._options.reducers.get(type(obj))) is not None:
+            return reducer(obj)
         return adapter.take_apart(obj, self._options)
 
     def _check_move(self, obj: object, adapter: Adapter) -> None:

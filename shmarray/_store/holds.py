@@ -29,9 +29,11 @@ class PartOf(NamedTuple):
     """Another segment refers to this one's data. It lasts as long as that segment."""
 
     whole: str
+    # Several messages of one stream may refer to a segment, and each removes its own hold.
+    nonce: str = ""
 
     def entry(self, segment: str) -> str:
-        return f"{segment}.part.{self.whole}"
+        return f"{segment}.part.{self.whole}.{self.nonce}" if self.nonce else f"{segment}.part.{self.whole}"
 
 
 class Linger(NamedTuple):
@@ -56,6 +58,8 @@ def parse(entry: str) -> tuple[str, Hold | None]:
                 return segment, Ticket(nonce, int(namespace), tuple((int(p), int(s)) for p, s in pairs))
             case ["part", whole]:
                 return segment, PartOf(whole)
+            case ["part", whole, nonce]:
+                return segment, PartOf(whole, nonce)
             case ["linger", milliseconds]:
                 return segment, Linger(int(milliseconds) / 1000)
     except ValueError:
@@ -63,11 +67,14 @@ def parse(entry: str) -> tuple[str, Hold | None]:
     return segment, None
 
 
-def add(directory: Directory, segment: str, hold: Hold) -> str:
+def segment_of(entry: str) -> str:
+    return entry.partition(".")[0]
+
+
+def add(directory: Directory, entry: str) -> str:
     """Link a segment that the caller holds, and return the entry."""
-    entry = hold.entry(segment)
     try:
-        os.link(f"segments/{segment}", f"holds/{entry}", src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+        os.link(f"segments/{segment_of(entry)}", f"holds/{entry}", src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
     except FileExistsError:
         pass
     return entry

@@ -9,24 +9,23 @@ from typing import Any
 import numpy as np
 
 from shmarray._arrays import Array, OnGpu, dtypes, layout
-from shmarray._arrays.table import Table
 from shmarray._client import store as stores
 from shmarray._os import fork, native
 from shmarray._pickling import packing
-from shmarray._transport import slots
+from shmarray._transport import slots, worker_slots
 
 # A small array's bytes or a large one's slot, and then the offset, dtype, shape and strides.
 _Leaf = tuple[bytearray | int, int, dtypes.Spelling, tuple[int, ...], tuple[int, ...]]
 
 # This process's, if it is a worker.
-_pool: slots.Pool | None = None
+_pool: worker_slots.Pool | None = None
 
 
 def become_worker(store_path: str) -> None:
     global _pool
     if _pool is None:
         native.stop_yielding()
-        _pool = slots.Pool(stores.at(store_path))
+        _pool = worker_slots.Pool(stores.at(store_path))
 
 
 def is_worker() -> bool:
@@ -77,7 +76,7 @@ class Message:
         leaves: list[_Leaf] = []
         for array, slot in arrays:
             where = bytearray(array.ravel("K").tobytes()) if slot is None else used.setdefault(slot, len(used))
-            offset = 0 if slot is None else slots.offset_in(slot, array)
+            offset = 0 if slot is None else slots.offset_in(slot.mapping, array)
             leaves.append((where, offset, dtypes.encode(array.dtype), array.shape, array.strides))
         ids, dropped = [slot.mapping.id for slot in used], _pool.send(list(used))
         arguments = _pool.store.path, os.getpid(), ids, dropped, pinned, packed.type, leaves, packed.pickle
@@ -87,24 +86,21 @@ class Message:
         return self._reduced
 
 
-def _into_slots(pool: slots.Pool, arrays: list[Array], smallest: int) -> list[tuple[Array, slots.Slot | None]]:
+def _into_slots(pool: worker_slots.Pool, arrays: list[Array], smallest: int) -> list[tuple[Array, slots.Slot | None]]:
     """Small arrays are left for the pipe. Large ones that are not in a slot yet are copied into one together."""
     placed: list[tuple[Array, slots.Slot | None]] = []
-    table, to_copy = Table(), []
+    to_copy = []
     for array in arrays:
         if array.nbytes < smallest:
             placed.append((layout.packed_copy(array), None))
             continue
         if (slot := pool.unsent(array)) is None:
             to_copy.append(len(placed))
-            table.add(array, keep_strides=min(array.strides, default=1) > 0)
         placed.append((array, slot))
     if to_copy:
-        lease = pool.take(table.size)
-        for index, entry in zip(to_copy, table.entries, strict=True):
-            source = placed[index][0]
-            copy: Array = np.ndarray(entry.shape, source.dtype, lease, entry.offset, entry.strides)
-            copy[...] = source
+        # The other workers have the other cores.
+        copies = slots.copy_in([placed[index][0] for index in to_copy], pool.take, threads=False)[1]
+        for index, copy in zip(to_copy, copies, strict=True):
             placed[index] = copy, pool.unsent(copy)
     return placed
 
@@ -119,7 +115,7 @@ def _receive(
     leaves: list[_Leaf],
     pickled: bytes | None,
 ) -> Any:
-    leases = slots.receive(stores.at(store_path), worker, ids, dropped, pinned) if ids or dropped else []
+    leases = worker_slots.receive(stores.at(store_path), worker, ids, dropped, pinned) if ids or dropped else []
     arrays = [
         np.ndarray(shape, dtypes.decode(dtype), leases[where] if isinstance(where, int) else where, offset, strides)
         for where, offset, dtype, shape, strides in leaves

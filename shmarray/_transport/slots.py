@@ -1,233 +1,151 @@
-"""Slots: segments that a worker writes batches into again and again, and that both sides keep mapped.
+"""Slots: segments that one process writes messages into again and again, and that both sides keep mapped.
 
-Three flags at the start of a slot pass it between them:
+The receiver makes a message's arrays over a *lease*. When the last view of that dies, a flag at the start of the slot
+tells the writer. If a view may outlive the lease, because it is sent on, shared or inherited by a fork, the flag
+EXPORTED is set for good.
 
-- The worker clears them all when it takes the slot.
-- The consumer sets RECEIVED, and makes the batch's arrays over a *lease*. When the last view of that
-  dies, it sets RETURNED.
-- It sets EXPORTED if a view may outlive the lease: one sent on, shared, or inherited by a fork.
+The writer uses a slot again only if it has been given back and is not EXPORTED. It drops any other slot sooner or
+later, and the store frees that with its last view, as it does any array. So a flag that a killed process never
+changes costs one slot, and holds up nobody.
 
-The worker writes again only to a slot that is RETURNED and not EXPORTED, and of which it has no view itself.
-It drops any other slot, and the store frees that with its last view, as it does any array. A slot needs
-no ticket, since its worker holds it until it is received; so a message that is never read holds nothing.
-
-A pinned slot may still be the source of a copy when its lease dies, on a stream that nobody has told us of. So
-at its next batch the consumer takes back RECEIVED, and sets RETURNED only after all that its GPUs then had queued.
+`worker_slots` has the rules for a loader's workers, and `stream_slots` those for `Queue` and `Topic`.
 """
 
 import functools
-import multiprocessing
 import operator
 import weakref
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shmarray._arrays import Array, layout
-from shmarray._arrays.table import describe_bytes
-from shmarray._client import Mapping, Store, attachment, creation
-from shmarray._gpu import interface as gpu
+from shmarray._arrays import Array, copying, layout
+from shmarray._arrays.table import Table, describe_bytes
+from shmarray._client import Mapping, Store, creation
 from shmarray._os import fork, memory, ordering
-from shmarray._pickling import packing
 
-# Smaller arrays are quicker through the pipe. A user who collects them, such as labels, then keeps no slot.
+# Smaller arrays are quicker inside the message. A user who collects them, such as labels, then keeps no slot.
 SMALLEST = 16 << 10
+MOST_READERS = 256
+# As a reader's number: the writer itself, while it fills the slot.
+WRITER = -1
 
-_RETURNED, _RECEIVED, _EXPORTED = range(3)
-_HEADER = packing.ALIGNMENT
-# In batches: how long a worker waits for a received slot to come back, and keeps one that it has no use for.
-_LONGEST_LEASE = 4
-_LONGEST_IDLE = 12
-_OWNED = "_shmarray_slots"
+RETURNED, RECEIVED, EXPORTED = range(3)
+# Then for each reader of a stream: whether it has a lease, and whether it has passed that on in another stream.
+_LEASED, _LENT = 6, 7
+_HEADER = memory.round_up(_LEASED + 2 * MOST_READERS, 64)
 
 
 class Lease(np.ndarray):
     """A slot's bytes, and the base of every array over them. NumPy never skips a subclass in a chain of bases."""
 
-    slot: object
+    slot: "Slot"
+    # In a stream: whose flag it clears, and how many streams have passed the slot on before.
+    reader: int | None = None
+    hops = 0
+    # If the bytes were passed on from another stream, the lease that does that in place of this one.
+    carrier: "Lease | None" = None
+    # For a loan that has not been sent: the pool that it is from.
+    pool: object = None
 
 
 class Slot:
     def __init__(self, mapping: Mapping) -> None:
+        mapping.export_flag = EXPORTED
         self.mapping = mapping
         self.capacity = mapping.descriptor.size - _HEADER
         self.flags = memoryview(mapping)[mapping.start : mapping.start + _HEADER]
         self.lease: weakref.ref[Lease] | None = None
-        # For the consumer: a weak reference whose callback sets RETURNED.
+        # A weak reference whose callback gives the slot back.
         self.returner: weakref.ref[object] | None = None
-        self.delay: object = None
-        # For the worker: whether the consumer has it, and the batch at which its state last changed.
+        # When it was last used, by the clock of its pool.
+        self.since: float = 0
+        # For a loader: whether the consumer has it, and what a pinned slot waits for.
         self.is_out = False
-        self.since = 0
+        self.delay: object = None
+        # For a stream's writer: its last message, and the leases whose bytes that message passed on.
+        self.position = 0
+        self.borrowed: list[tuple[Slot, int]] = []
+        # For a stream's reader: its read-only mapping, and how many messages have passed its lease on.
+        self.read_only: Mapping | None = None
+        self.times_lent = 0
+
+    @classmethod
+    def create(cls, store: Store, size: int) -> "Slot":
+        # In steps of an eighth or so, so that messages of varying size find a slot that fits.
+        size = memory.round_up(size + _HEADER, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
+        size = memory.round_up(size, memory.HUGE_PAGE if size > 2 * memory.HUGE_PAGE else memory.PAGE)
+        slot = cls(creation.allocate(store, describe_bytes(size)).mapping)
+        # Memory from the warm pool is not cleared.
+        slot.flags[:] = bytes(_HEADER)
+        return slot
 
     @property
     def is_leased(self) -> bool:
+        """In this process."""
         return self.lease is not None and self.lease() is not None
 
-    def new_lease(self) -> Lease:
-        lease = Lease(self.capacity, np.uint8, self.mapping, self.mapping.start + _HEADER)
+    def is_flagged(self) -> bool:
+        """Whether it is exported, or any process of a stream may have a view of it."""
+        start = self.mapping.start
+        return self.mapping.find(b"\1", start + EXPORTED, start + _HEADER) >= 0
+
+    def new_lease(self, over: Mapping | None = None) -> Lease:
+        mapping = self.mapping if over is None else over
+        lease = Lease(self.capacity, np.uint8, mapping, mapping.start + _HEADER)
         lease.slot = self
         self.lease = weakref.ref(lease)
         return lease
 
-    def return_after(self, thing: object) -> None:
-        # After every read of the batch, and after any setting of EXPORTED.
-        set_returned = functools.partial(operator.setitem, self.flags, _RETURNED, 1)
-        self.returner = weakref.ref(thing, ordering.after_fence(set_returned))
+    def return_after(self, thing: object, reader: int | None = None) -> None:
+        """Give it back when `thing` dies, which is after every read of the message, and any setting of EXPORTED."""
+        change = (RETURNED, 1) if reader is None else (_LEASED + 2 * reader, 0)
+        give_back = functools.partial(operator.setitem, self.flags, *change)
+        self.returner = weakref.ref(thing, ordering.after_fence(give_back))
 
+    def set_leased(self, reader: int, is_leased: bool) -> None:
+        self.flags[_LEASED + 2 * reader] = is_leased
 
-class _Delay:
-    """A pinned slot is returned when this dies, which is after its lease has died and the GPUs have caught up."""
-
-
-class Pool:
-    """A worker's slots."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self._slots: list[Slot] = []
-        self._batch = 0
-
-    def take(self, size: int) -> Lease:
+    def count_lending(self, reader: int, change: int) -> None:
         with fork.guard:
-            fitting = [slot for slot in self._slots if size <= slot.capacity <= 4 * size and self._is_free(slot)]
-            # The one used last is likeliest to be in the cache, and the others can then be let go.
-            slot = min(fitting, key=lambda slot: (slot.capacity, -slot.since)) if fitting else self._add(size)
-            slot.is_out, slot.since = False, self._batch
-            slot.flags[:3] = bytes(3)
-            return slot.new_lease()
-
-    def unsent(self, array: Array) -> Slot | None:
-        """The slot that `array` was made in, unless it has gone out with an earlier batch."""
-        address = layout.address_of(array)
-        for slot in self._slots:
-            if not slot.is_out and 0 <= address - slot.mapping.address - _HEADER < slot.capacity:
-                return slot
-        return None
-
-    def send(self, slots: list[Slot]) -> list[str]:
-        """End a batch. Returns the ids of the slots that were let go."""
-        self._batch += 1
-        for slot in slots:
-            slot.is_out = True
-        dropped = [slot for slot in self._slots if self._is_spent(slot)]
-        for slot in dropped:
-            self._slots.remove(slot)
-        return [slot.mapping.id for slot in dropped]
-
-    def _is_free(self, slot: Slot) -> bool:
-        is_back = not slot.is_out or slot.flags[_RETURNED] > 0
-        ordering.fence()
-        return is_back and not slot.flags[_EXPORTED] and not slot.is_leased
-
-    def _is_spent(self, slot: Slot) -> bool:
-        if slot.is_out and not (slot.flags[_RECEIVED] or slot.flags[_RETURNED]):
-            slot.since = self._batch
-            return False
-        patience = _LONGEST_IDLE if self._is_free(slot) else _LONGEST_LEASE
-        return slot.flags[_EXPORTED] > 0 or self._batch - slot.since > patience
-
-    def _add(self, size: int) -> Slot:
-        # In steps of an eighth or so, so that batches of varying size find a slot that fits.
-        size = memory.round_up(size + _HEADER, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
-        size = memory.round_up(size, memory.HUGE_PAGE if size > 2 * memory.HUGE_PAGE else memory.PAGE)
-        self._slots.append(_open(creation.allocate(self.store, describe_bytes(size)).mapping))
-        return self._slots[-1]
+            self.times_lent += change
+            self.flags[_LENT + 2 * reader] = self.times_lent > 0
 
 
-def _open(mapping: Mapping) -> Slot:
-    mapping.export_flag = _EXPORTED
-    return Slot(mapping)
+def offset_in(mapping: Mapping, array: Array) -> int:
+    """From the start of a lease."""
+    return layout.address_of(array) - mapping.address - _HEADER
 
 
-def offset_in(slot: Slot, array: Array) -> int:
-    return layout.address_of(array) - slot.mapping.address - _HEADER
+def copy_in(arrays: Sequence[Array], take: Callable[[int], Lease], *, threads: bool) -> tuple[Lease, list[Array]]:
+    """Copy the arrays into one slot, which `take` gives for their size."""
+    table, copies = Table(), []
+    for array in arrays:
+        table.add(array, keep_strides=min(array.strides, default=1) > 0)
+    lease = take(table.size)
+    for source, entry in zip(arrays, table.entries, strict=True):
+        copies.append(copy := np.ndarray(entry.shape, source.dtype, lease, entry.offset, entry.strides))
+        (copying.copy if threads else np.copyto)(copy, source)
+    return lease, copies
 
 
-class _Mapped(dict[str, Slot]):
-    """The consumer's mappings of one worker's slots."""
-
-
-_mapped_by_worker: dict[int, weakref.ref[_Mapped]] = {}
 _leases: list[weakref.ref[Lease]] = []
 _prune_at = 16
 
 
-def receive(store: Store, worker: int, ids: list[str], dropped: list[str], pinned: bool) -> list[Lease]:
+def export_at_fork(lease: Lease) -> None:
+    """For a lease that the user gets. A forked child would have views that this process cannot see."""
     global _prune_at
-    mapped, leases = _mapped_for(worker), []
-    for segment in dropped:
-        mapped.pop(segment, None)
-    if pinned:
-        with fork.guard:
-            _return_after_queued_work()
-    for segment in ids:
-        if segment not in mapped:
-            mapped[segment] = _open(attachment.by_id(store, segment, "r+", through_hold=False))
-            if pinned:
-                gpu.pin_whole(mapped[segment].mapping)
-        slot = mapped[segment]
-        leases.append(slot.new_lease())
-        slot.delay = _Delay() if pinned else None
-        slot.return_after(slot.delay or leases[-1])
-        slot.flags[_RECEIVED] = 1
     with fork.guard:
         if (count := len(_leases)) > _prune_at:
             _leases[:count] = [reference for reference in _leases[:count] if reference() is not None]
             _prune_at = 2 * len(_leases) + 16
-        _leases.extend(map(weakref.ref, leases))
-    return leases
-
-
-def _mapped_slots() -> list[Slot]:
-    return [slot for reference in list(_mapped_by_worker.values()) for slot in list((reference() or {}).values())]
-
-
-def _return_after_queued_work() -> None:
-    if ended := [slot for slot in _mapped_slots() if slot.delay is not None and not slot.is_leased]:
-        gpu.keep_for_all_work([slot.delay for slot in ended])
-        for slot in ended:
-            slot.flags[_RECEIVED] = 0
-            slot.delay = None
-        # While a slot is late, its worker makes new ones, and each must be pinned.
-        gpu.drop_finished()
-
-
-def _mapped_for(worker: int) -> _Mapped:
-    reference = _mapped_by_worker.get(worker)
-    mapped = None if reference is None else reference()
-    if mapped is None:
-        mapped = _Mapped()
-        for pid in [pid for pid, reference in list(_mapped_by_worker.items()) if reference() is None]:
-            _mapped_by_worker.pop(pid, None)
-        # The worker's Process owns them, so that they go when the loader is done with it, whoever's loader it is.
-        for process in multiprocessing.active_children():
-            if process.pid == worker:
-                vars(process)[_OWNED] = mapped
-                _mapped_by_worker[worker] = weakref.ref(mapped)
-    return mapped
-
-
-def forget(process: object) -> None:
-    """Unmap the slots of a worker that has left."""
-    vars(process).pop(_OWNED, None)
+        _leases.append(weakref.ref(lease))
 
 
 def _export_leases() -> None:
-    # A forked child drops its copy of a delay at once, and must not return the slot by that.
-    for slot in _mapped_slots():
-        if slot.returner is not None and slot.returner() is not None:
-            slot.flags[_EXPORTED] = 1
     for reference in list(_leases):
-        if (lease := reference()) is not None and isinstance(lease.slot, Slot):
-            lease.slot.flags[_EXPORTED] = 1
-
-
-def _forget_mappings() -> None:
-    for reference in _mapped_by_worker.values():
-        if (mapped := reference()) is not None:
-            mapped.clear()
-    _mapped_by_worker.clear()
+        if (lease := reference()) is not None:
+            lease.slot.flags[EXPORTED] = 1
 
 
 fork.at(fork.Step.BEFORE, _export_leases)
-fork.at(fork.Step.FORGET_SLOTS, _forget_mappings)

@@ -15,8 +15,8 @@ from shmarray._api.constructors import zeros
 from shmarray._api.finding import get_or_create
 from shmarray._api.references import Ref, ref
 from shmarray._arrays import Array
+from shmarray._arrays.growing import Growing
 from shmarray._client import store as stores
-from shmarray._containers.growing import Growing
 from shmarray._errors import MismatchError, NotFoundError, StoreFullError
 from shmarray._os import limits, ordering
 from shmarray._os.memory import round_up

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from shmarray._client import store as stores
 from shmarray._errors import Error, NotFoundError, WaitTimeoutError
 from shmarray._os import fork, native, sockets, tracking
-from shmarray._transport import slots
+from shmarray._transport import worker_slots
 from shmarray.data import _worker
 from shmarray.data._fetching import Fetcher
 from shmarray.data._worker import ANSWER_HEADER, GRACE_SECONDS, TASK_HEADER, Outcome
@@ -187,7 +187,7 @@ def _shut_down(workers: list[_Worker], owner: int) -> None:
             # Waiting for the `Process`, or freeing it, would use and close descriptors that are lost too.
             tracking.abandon(worker.process)
             worker.process.kill()
-            slots.forget(worker.process)
+            worker_slots.forget(worker.process)
             workers.remove(worker)
         tracking.close(worker.channel)
     deadline = time.monotonic() + 2 * GRACE_SECONDS
@@ -198,4 +198,4 @@ def _shut_down(workers: list[_Worker], owner: int) -> None:
         process.join()
         process.close()
         # A traceback may keep the Process, which must not keep the slots.
-        slots.forget(process)
+        worker_slots.forget(process)

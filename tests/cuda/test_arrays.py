@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -298,3 +299,17 @@ def test_the_docs_examples_hold_with_a_gpu():
     assert python(f"{example}print(same.device.id)") == "0"
     pytest.importorskip("scipy")
     check_equivalents("Member with a GPU", at_least=6, busy_stream=busy_stream)
+
+
+def test_a_queue_carries_gpu_arrays():
+    q, peer, shared = sa.Queue(name="q"), new_peer(), sa.full(3, 2, device="cuda")
+    # CuPy cannot allocate on the stand-in, and an array of another store is copied in the same way as its own.
+    with mock.patch.dict(os.environ, SHMARRAY_STORE="another"):
+        private = sa.ones(3, device="cuda")
+    with pytest.warns(sa.PrivateCopyWarning, match="'another' is copied"):
+        q.put([private, shared[1:], np.zeros(1)])
+    q.put(shared)
+    del private
+    peer("found = sa.attach('q').get()")
+    assert peer("host(found[0]).tolist(), host(found[1]).tolist(), found[2].tolist()") == ([1, 1, 1], [2, 2], [0])
+    assert q.get().data.ptr == shared.data.ptr

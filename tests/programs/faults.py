@@ -9,6 +9,7 @@ import contextlib
 import gc
 import io
 import itertools
+import mmap
 import os
 import pickle
 import re
@@ -224,6 +225,141 @@ class PosixNamer(Role):
         assert not os.path.exists(self.link)
 
 
+class StreamRole(Role):
+    """The victim sends or receives one message of each kind, and `done` counts its calls that have returned."""
+
+    done = np.frombuffer(mmap.mmap(-1, 8), np.int64)
+
+    def messages(self, stream):
+        loan = stream.loan(DATA.shape, DATA.dtype)
+        loan[:] = DATA
+        return [(0, None), (1, DATA[:10]), (2, DATA), (3, loan), (4, sa.share(DATA))]
+
+    def numbers(self, messages):
+        messages = list(messages)
+        assert all(array is None or np.array_equal(array, DATA[: len(array)]) for _, array in messages)
+        return [number for number, _ in messages]
+
+    def check(self):
+        # Only the value's hold on its ring is left.
+        assert len(entries("holds")) == 1
+        sa.unlink("stream")
+        wait_until(lambda: sa.stats().segments == 0)
+
+
+class Putter(StreamRole):
+    def prepare(self):
+        self.done[0] = 0
+        sa.Queue(name="stream", keep=True)
+
+    def act(self):
+        for message in self.messages(q := sa.attach("stream")):
+            q.put(message)
+            self.done[0] += 1
+
+    def bystand(self):
+        assert sa.attach("stream").qsize() - self.done[0] in (0, 1)
+
+    def check(self):
+        (q := sa.attach("stream")).put(("last", DATA), timeout=60)
+        q.shutdown()
+        *found, last = self.numbers(q)
+        assert last == "last" and found in (list(range(self.done[0])), list(range(self.done[0] + 1)))
+        del q
+        super().check()
+
+
+class Getter(StreamRole):
+    def prepare(self):
+        self.done[0] = 0
+        for message in self.messages(q := sa.Queue(9, name="stream", keep=True)):
+            q.put(message)
+
+    def act(self):
+        q = sa.attach("stream")
+        for number in range(5):
+            assert self.numbers([q.get()]) == [number]
+            self.done[0] += 1
+
+    def bystand(self):
+        sa.attach("stream").put_nowait((5, DATA))
+
+    def check(self):
+        q = sa.attach("stream")
+        found = [number for number in self.numbers(q.get() for _ in range(q.qsize())) if number < 5]
+        assert found in (list(range(self.done[0], 5)), list(range(self.done[0] + 1, 5)))
+        q.put(None)
+        del q
+        super().check()
+
+
+class Relay(StreamRole):
+    def prepare(self):
+        self.queues = sa.share([sa.Queue(), sa.Queue()], name="stream", keep=True)
+        self.queues[0].put((0, DATA))
+
+    def act(self):
+        self.queues[1].put(self.queues[0].get())
+
+    def check(self):
+        first, second = self.queues
+        del self.queues
+        found = [q.get() for q in (first, second) for _ in range(q.qsize())]
+        for _ in range(3):
+            first.put(-DATA), second.put(first.get()), second.get()
+        assert self.numbers(found) in ([], [0])
+        del first, second, found
+        sa.unlink("stream")
+        wait_until(lambda: sa.stats().segments == 0)
+
+
+class Publisher(StreamRole):
+    def prepare(self):
+        self.done[0] = 0
+        self.subscriber = sa.Topic(2, name="stream", keep=True).subscribe()
+
+    def act(self):
+        for message in self.messages(topic := sa.attach("stream")):
+            topic.publish(message)
+            self.done[0] += 1
+
+    def bystand(self):
+        assert self.subscriber.qsize() <= 3
+
+    def check(self):
+        sa.attach("stream").publish(("last", DATA))
+        sa.attach("stream").shutdown()
+        *found, last = self.numbers(self.subscriber)
+        assert last == "last" and found in ([], [self.done[0] - 1], [self.done[0]])
+        assert len(found) + self.subscriber.dropped - self.done[0] in (0, 1)
+        del self.subscriber
+        super().check()
+
+
+class Subscriber(StreamRole):
+    def prepare(self):
+        sa.Topic(2, name="stream", keep=True)
+
+    def act(self):
+        subscriber = sa.attach("stream").subscribe()
+        # Its own publishing is not struck, since a stopped publisher may hold up the others.
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        sa.attach("stream").publish((0, DATA))
+        sys.setprofile(profile)
+        self.numbers([subscriber.get()])
+
+    def bystand(self):
+        topic = sa.attach("stream")
+        for number in range(5):
+            topic.publish((number, DATA), timeout=0)
+
+    def check(self):
+        assert sa.attach("stream").subscribers == 0
+        self.bystand()
+        super().check()
+
+
 def interrupt(role, moment):
     """The victim goes on living, so whatever it leaked would show."""
     struck = strike_at(moment, "KeyboardInterrupt")
@@ -242,8 +378,9 @@ def exclusive_locks():
     found = []
     for entry in Path("/proc/self/fdinfo").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            found += re.findall(r"lock:.*WRITE.*", entry.read_text())
-    return found
+            found += map(int, re.findall(r"lock:.*WRITE.* (\d+) \S+\n", entry.read_text()))
+    # The later bytes are those of subscriptions, which last as long as anything refers to them.
+    return [byte for byte in found if byte <= 257]
 
 
 def handle_signal(role, moment):

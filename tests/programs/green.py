@@ -52,6 +52,13 @@ def count():
 list(map(result, [spawn(count) for _ in range(4)]))
 assert made[0] == 40
 
+work = sa.Queue(1)
+readers = [spawn(lambda: [int(array[0]) for array in work]) for _ in range(2)]
+for number in range(20):
+    work.put(np.full(5000, number))
+work.shutdown()
+assert sorted(result(readers[0]) + result(readers[1])) == list(range(20))
+
 calls = []
 
 

@@ -32,4 +32,6 @@ def use(floats: NDArray[np.float32], model: torch.nn.Linear, table: dict[str, to
     assert_type(sa.data.cached(Samples(), "samples")[0], str)
     assert_type(torch.utils.data.DataLoader(sa.data.cached([1], "numbers")), torch.utils.data.DataLoader[int])
     assert_type(sa.torch.DataLoader(sa.data.cached(Samples(), "samples")), sa.torch.DataLoader[str])
+    assert_type(sa.Queue[int]().get(), int)
+    assert_type(next(iter(sa.Topic[str]().subscribe())), str)
     sa.zeros(3, nmae="x")  # type: ignore[call-overload]

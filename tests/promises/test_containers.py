@@ -336,3 +336,24 @@ def test_running_out_of_mappings_names_the_limit():
             print(error)
     """)
     assert "vm.max_map_count" in printed
+
+
+def test_a_queue_carries_bytes_to_gigabytes_in_default_docker(container):
+    first, second = container(DOCKER)
+    sizes = [1, 100 * MIB, 5000, 30 * MIB, 0, GIB + MIB, 20_000, 30 * MIB, 9 * MIB]
+    first("a = sa.Queue(2, name='q')")
+    second.begin("[(each.size, int(each.sum())) for each in sa.attach('q')]")
+    first(f"for size in {sizes}: a.put(np.ones(size, 'u1'))")
+    first("a.shutdown()")
+    assert second.result() == [(size, size) for size in sizes]
+
+
+def test_in_default_docker_the_daemons_death_loses_only_the_messages_that_had_overflowed(container):
+    first, second = container(DOCKER)
+    first(f"a = sa.Queue(name='q'); [a.put(np.ones(size, 'u1')) for size in ({100 * MIB}, {100 * MIB}, {MIB})]")
+    first("assert a.get().size")
+    first("kill_daemon()")
+    first(f"a.put(np.ones({100 * MIB}, 'u1'))")
+    with pytest.raises(PeerError, match="a message was lost"):
+        second("sa.attach('q').get().size")
+    assert second("[int(sa.attach('q').get().sum()) for _ in range(2)]") == [MIB, 100 * MIB]

@@ -18,6 +18,11 @@ ROLES = [
     "CacheWriter",
     "FileLoader",
     "PosixNamer",
+    "Putter",
+    "Getter",
+    "Relay",
+    "Publisher",
+    "Subscriber",
 ]
 
 

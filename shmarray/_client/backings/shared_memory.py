@@ -88,15 +88,19 @@ def grow(mapping: Mapping, committed: int, wanted: int) -> int:
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise
-            # Give back what was got, and have the daemon count only what is left. gVisor cannot give it back,
-            # and the next growth then uses it.
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_REMOVE, mapping.start + committed, wanted - committed)
-            ask(mapping.store, protocol.Grow(mapping.id, committed + memory.PAGE))[1][0].close()
+            shrink(mapping, committed, wanted)
             raise StoreFullError(
                 f"no room in {mapping.store.path!r} to grow to {sizes.show(wanted)}: {error.strerror}"
             ) from None
     return wanted
+
+
+def shrink(mapping: Mapping, kept: int, end: int) -> None:
+    """Give back the pages from `kept` to `end`, and have the daemon count only what is left."""
+    # gVisor cannot give them back. The next growth then uses them.
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_REMOVE, mapping.start + kept, end - kept)
+    ask(mapping.store, protocol.Grow(mapping.id, kept + memory.PAGE))[1][0].close()
 
 
 def _room_if_short(store: Store, size: int) -> int | None:

@@ -8,19 +8,23 @@ import numpy as np
 
 from shmarray._arrays import Array, layout, places
 from shmarray._arrays.table import describe_bytes
-from shmarray._client import Store, creation, locks
+from shmarray._client import Store, creation
 from shmarray._client.backings import shared_memory
+from shmarray._client.part_locks import PartLocks
 from shmarray._errors import StoreFullError
 from shmarray._os import File, limits, memory, ordering
-from shmarray._pickling import packing
 from shmarray._store import sizes
 
 # A header of 8-byte words comes first. Each is written by one store instruction, so it is never torn.
-_HEADER = packing.ALIGNMENT
+_HEADER = 64
 _USED, _COMMITTED = range(2)
 # Address space is finite too: this lets a process have about two thousand.
 _LARGEST_DEFAULT_SPAN = 64 << 30
 _LARGEST_STEP = 16 << 20
+
+
+def default_span() -> int:
+    return min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN)
 
 
 class Growing:
@@ -33,15 +37,17 @@ class Growing:
         self.header, self._place, self._words = header, place, header.data
         self.writable = place.memory.mode == "r+" and header.flags.writeable
         self.span = place.memory.descriptor.size - _HEADER
+        self.mapping, self.start = place.memory, place.memory.start + _HEADER
+        self.locks = PartLocks(place.memory)
         # Most of it is not committed, so it is only ever sliced.
         self.bytes = self.array((self.span,), np.dtype(np.uint8))
 
     @classmethod
-    def create(cls, store: Store, capacity: int, span: int | None = None) -> "Growing":
-        span = span or max(min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN), 2 * capacity)
+    def create(cls, store: Store, capacity: int, span: int | None = None, *, adopts: bool = False) -> "Growing":
+        span = span or max(default_span(), 2 * capacity)
         entry = layout.packed_entry((_HEADER // 8,), np.dtype(np.uint64), False)
         descriptor = describe_bytes(memory.round_up(span, memory.HUGE_PAGE))
-        descriptor.arrays, descriptor.nbytes, descriptor.grows = [entry], _HEADER, True
+        descriptor.arrays, descriptor.nbytes, descriptor.grows, descriptor.adopts = [entry], _HEADER, True, adopts
         value = creation.allocate(store, descriptor).mapping
         header = places.array_at(value, value, entry)
         header[_COMMITTED] = memory.PAGE
@@ -72,7 +78,7 @@ class Growing:
         """Use it in a `with`. Part 0 is the writers' lock, which a killed owner releases."""
         if not self.writable:
             raise ValueError("it was attached read-only or copy-on-write; attach it with mode 'r+' to change it")
-        return locks.lock_part(self._place.memory, part)
+        return self.locks.hold(part)
 
     def reserve(self, size: int, *, exactly: bool = False) -> None:
         """Commit at least the first `size` bytes. The caller has the lock."""
@@ -91,3 +97,10 @@ class Growing:
             if exactly:
                 raise
             self.reserve(size, exactly=True)
+
+    def shrink(self, size: int) -> None:
+        """Give back all but the first `size` bytes. The caller has the lock."""
+        committed, kept = self._words[_COMMITTED], memory.round_up(_HEADER + size, memory.PAGE)
+        if kept < committed:
+            self._words[_COMMITTED] = kept
+            shared_memory.shrink(self.mapping, kept, committed)

@@ -1,0 +1,168 @@
+"""What `Queue` and `Topic` have in common, and what a queue has in common with a topic's subscriber."""
+
+import abc
+import math
+import operator
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+from shmarray._api import arguments
+from shmarray._arrays import Array, ShapeLike, dtypes, layout
+from shmarray._client import store as stores
+from shmarray._client.creation import Naming
+from shmarray._containers.container import Container
+from shmarray._transport import ring, streams
+from shmarray._transport.errors import ShutDownError
+
+T = TypeVar("T")
+WhenFull = Literal["wait", "drop"]
+
+
+def deadline(block: bool, timeout: float | None) -> float:
+    if not block:
+        return 0.0
+    if timeout is None:
+        return math.inf
+    # As in `multiprocessing`, a time that has passed already is no error.
+    return time.monotonic() + arguments.timeout_seconds(max(timeout, 0))
+
+
+class Stream(Container, abstract=True):
+    __slots__ = ("__dict__", "_ends")
+
+    def _create(self, is_topic: bool, maxsize: int, when_full: WhenFull, naming: Naming) -> None:
+        if when_full not in ("wait", "drop"):
+            raise ValueError(f"when_full must be 'wait' or 'drop', not {when_full!r}")
+        # As in `multiprocessing`, a negative size is no limit.
+        rules = ring.Rules(is_topic, max(operator.index(maxsize), 0), when_full == "drop")
+        self._publish((ring.create(stores.current(), rules), *rules), naming)
+
+    def _load(self, state: tuple[Array, bool, int, bool]) -> None:
+        self._ends = streams.ends_of(state[0], ring.Rules(*state[1:]))
+
+    def _reduce_values(self) -> Any:
+        raise TypeError(
+            f"a {type(self).__name__} cannot be copied or written to a file. Send it through multiprocessing or in "
+            "another stream, attach it by name, or pickle `shmarray.ref` of it"
+        )
+
+    def loan(self, shape: ShapeLike, dtype: object = float) -> Array:
+        """Return an array to fill in place. Sending it, alone or inside an object, copies nothing.
+
+        Its contents are unspecified. Do not write to it after you have sent it, since the readers would see that.
+
+        Args:
+            shape, dtype: As for `empty`.
+
+        Raises:
+            StoreFullError: There is no room.
+
+        Example:
+            >>> q = sa.Queue()
+            >>> frame = q.loan((2, 2), "u1")
+            >>> frame[:] = 7
+            >>> q.put(frame)
+            >>> np.shares_memory(q.get(), frame)
+            True
+        """
+        element, lanes = dtypes.resolve(dtype)
+        layout.check_shape(whole := layout.integers(shape, "shape") + lanes, element.itemsize)
+        dtypes.encode(element)
+        return self._ends.sender.loan(whole, element)
+
+    def shutdown(self) -> None:
+        """End the stream for every process. It never waits and raises nothing, so a signal handler may call it.
+
+        Sending then raises `ShutDownError`, and so does `get` once the reader has had the rest.
+
+        Example:
+            >>> q = sa.Queue()
+            >>> q.put(1)
+            >>> q.shutdown()
+            >>> list(q)
+            [1]
+        """
+        self._ends.ring.shut_down()
+
+
+class Reader(Generic[T]):
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def _receiver(self) -> streams.Receiver:
+        """Raises if it can no longer be used."""
+
+    def get(self, block: bool = True, timeout: float | None = None) -> T:
+        """Take the next message. Its arrays are not copied, and stay valid for as long as you have any view of them.
+
+        Args:
+            block: Whether to wait for a message.
+            timeout: The seconds to wait. None waits for ever.
+
+        Raises:
+            queue.Empty: There was no message in time.
+            ShutDownError: The stream has been shut down, and there are no more.
+
+        Example:
+            >>> q = sa.Queue()
+            >>> q.put(np.arange(3))
+            >>> q.get().tolist()
+            [0, 1, 2]
+        """
+        message: T = self._receiver().receive(deadline(block, timeout))
+        return message
+
+    def get_nowait(self) -> T:
+        """The same as `get(False)`."""
+        return self.get(False)
+
+    async def aget(self) -> T:
+        """As `get`, for asyncio. Cancelling it loses no message.
+
+        Raises:
+            ShutDownError: The stream has been shut down, and there are no more.
+
+        Example:
+            >>> import asyncio
+            >>> q = sa.Queue()
+            >>> q.put(1)
+            >>> asyncio.run(q.aget())
+            1
+        """
+        message: T = await self._receiver().areceive()
+        return message
+
+    def qsize(self) -> int:
+        """How many messages are waiting."""
+        receiver = self._receiver()
+        return receiver.ring.unread(receiver.reader)
+
+    @property
+    def dropped(self) -> int:
+        """How many messages were dropped before they could be read here."""
+        receiver = self._receiver()
+        return receiver.ring.dropped(receiver.reader)
+
+    def __iter__(self) -> Iterator[T]:
+        try:
+            while True:
+                yield self.get()
+        except ShutDownError:
+            return
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        return _AsyncMessages(self)
+
+
+class _AsyncMessages(AsyncIterator[T]):
+    """Not a generator, which could not go on after one of its waits had been cancelled."""
+
+    def __init__(self, reader: Reader[T]) -> None:
+        self._reader = reader
+
+    async def __anext__(self) -> T:
+        try:
+            return await self._reader.aget()
+        except ShutDownError:
+            raise StopAsyncIteration from None

@@ -1,0 +1,94 @@
+"""A bell: a counter in shared memory that any process may ring, and that threads and tasks wait on.
+
+A waiter reads `count`, looks for what it wants, and then waits for the count to change. So it cannot miss a ring.
+Every ring wakes every waiter, so none depends on another that may be killed.
+"""
+
+import _socket
+import contextlib
+import functools
+import math
+import os
+import select
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shmarray._client import Mapping
+from shmarray._os import fork, futex, native, sockets
+
+
+class Bell:
+    def __init__(self, mapping: Mapping, offset: int) -> None:
+        # The view keeps the mapping, and so the address, valid.
+        self.count = memoryview(mapping)[offset : offset + 4].cast("i")
+        self._address = mapping.address - mapping.start + offset
+        self.ring = futex.waker(self._address)
+        # An event loop cannot wait on a futex, so a thread does that. For each callback, the count that it has seen.
+        self._listeners: dict[Callable[[], object], int] = {}
+        # The process in which that thread runs, if it does.
+        self._listening_in = 0
+
+    def wait(self, seen: int, until: float) -> None:
+        """Until the count has changed, or the monotonic time `until`. It may return earlier."""
+        if not native.has_green_threads():
+            return futex.wait(self._address, seen, max(until - time.monotonic(), 0.0))
+        ours, theirs = (sockets.Socket(fileno=end.detach()) for end in _socket.socketpair())
+        notify = functools.partial(theirs.send, b"!", _socket.MSG_NOSIGNAL)
+        try:
+            self._listen(notify, seen)
+            native.poll({ours.fileno(): select.POLLIN}, until)
+        finally:
+            self._stop_listening(notify)
+
+    async def await_ring(self, seen: int, until: float = math.inf) -> None:
+        """As `wait`, for asyncio."""
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        rung = loop.create_future()
+        notify = functools.partial(loop.call_soon_threadsafe, _finish, rung)
+        timer = loop.call_later(until - time.monotonic(), _finish, rung) if until < math.inf else None
+        try:
+            self._listen(notify, seen)
+            await rung
+        finally:
+            self._stop_listening(notify)
+            if timer is not None:
+                timer.cancel()
+
+    def _listen(self, notify: Callable[[], object], seen: int) -> None:
+        with fork.guard:
+            if self.count[0] != seen:
+                notify()
+            elif self._listening_in == os.getpid():
+                self._listeners[notify] = seen
+            else:
+                self._listeners = {notify: seen}
+                native.thread.start_new_thread(self._relay, ())
+                self._listening_in = os.getpid()
+
+    def _stop_listening(self, notify: Callable[[], object]) -> None:
+        with fork.guard:
+            if self._listeners.pop(notify, None) is not None and not self._listeners:
+                # So that the thread ends, and lets go of the memory.
+                self.ring()
+
+    def _relay(self) -> None:
+        while True:
+            with fork.guard:
+                count = self.count[0]
+                for notify in [notify for notify, seen in self._listeners.items() if seen != count]:
+                    del self._listeners[notify]
+                    # Its loop or its socket may be closed by now.
+                    with contextlib.suppress(RuntimeError, OSError):
+                        notify()
+                if not self._listeners:
+                    self._listening_in = 0
+                    return
+            futex.wait(self._address, count)
+
+
+def _finish(future: Any) -> None:
+    if not future.done():
+        future.set_result(None)

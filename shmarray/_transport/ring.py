@@ -1,0 +1,417 @@
+"""The ring: the records of a stream, in order, in one growing segment. docs/format.md has its layout.
+
+A *position* counts the bytes ever written, and its place in the ring is that modulo the ring's size. Each reader has a
+*cursor*, the position of its next record. All readers of a queue share cursor 0, and each subscriber has its own.
+
+    RELEASED <= OLDEST <= a cursor, unless it has fallen behind <= TAIL
+
+- Writers take one lock. A writer writes a record past TAIL, links the holds that it lists, and then stores TAIL. If it
+  is killed before that store, the next writer removes those holds, and the record never was.
+- A reader copies a record with no lock. The copy is good if OLDEST has not passed it and the ring has not been resized
+  meanwhile. The reader then *claims* it, by moving the cursor under that cursor's own lock.
+- So no writer waits for a reader's lock. To drop a record, a writer only moves OLDEST.
+- The last reader of a record removes its holds. Before a writer reuses the room, it removes any that are left.
+"""
+
+import contextlib
+import os
+import struct
+import weakref
+from typing import NamedTuple
+
+from shmarray._arrays import Array
+from shmarray._arrays.growing import Growing, default_span
+from shmarray._client import Store, creation, mapping as mappings
+from shmarray._client.part_locks import BRIEFLY, Busy
+from shmarray._errors import Error, StoreFullError
+from shmarray._os import File, fork, ordering
+from shmarray._store import holds, sizes
+from shmarray._transport.bells import Bell
+from shmarray._transport.errors import ShutDownError
+from shmarray._transport.slots import MOST_READERS, Slot
+
+# The words. HELD_UNTIL is the end of the last record that has holds. LAYOUT is a count of resizes, above a byte that
+# has the ring's size as a power of two.
+_TAIL, _OLDEST, _RELEASED, _HELD_UNTIL, _LAYOUT, _IS_SHUT = range(6)
+_RECORD_BELL, _ROOM_BELL = 64, 128
+# For each reader: a byte that is 1 once it has been used, its cursor or 0, and the records that it has accounted for.
+_MARKS, _CURSORS, _COUNTS = 256, 512, 2560
+_RECORDS = 8128
+# A record's number, and the lengths of its body and of its holds. The number is written with the record before.
+_HEADER, _NUMBER, _LENGTHS = struct.Struct("<QII"), struct.Struct("<Q"), struct.Struct("<II")
+_STEP = _HEADER.size
+
+# Locked parts. A subscriber has its own for as long as it lives.
+_WRITERS, _CURSOR_LOCKS, _SUBSCRIBERS = 0, 1, 1 + MOST_READERS
+
+_SMALLEST, _LARGEST_AT_FIRST = 64 << 10, 256 << 10
+# A smaller ring is not made smaller still, so that steady use needs no daemon.
+_SHRINKS_TO = 4 << 20
+_SMALLEST_SPAN = 16 << 20
+
+
+class Rules(NamedTuple):
+    is_topic: bool
+    # 0 is no limit.
+    maxsize: int
+    drops: bool
+
+
+class Record(NamedTuple):
+    position: int
+    end: int
+    body: bytes
+    # The entries under holds/, with a space between them.
+    holds: bytes
+
+
+def create(store: Store, rules: Rules) -> Array:
+    """A new ring's header."""
+    size = min(max(1 << (rules.maxsize << 14).bit_length(), _SMALLEST), _LARGEST_AT_FIRST)
+    growing = Growing.create(store, _RECORDS + size, _span(store), adopts=True)
+    words = growing.bytes.data[:_RECORDS].cast("Q")
+    # Position 0 is left out, since a cursor of 0 is unused.
+    words[_TAIL] = words[_OLDEST] = words[_RELEASED] = _STEP
+    words[_LAYOUT] = size.bit_length() - 1
+    if not rules.is_topic:
+        words[_CURSORS // 8] = _STEP
+    return growing.header
+
+
+def _span(store: Store) -> int:
+    """The daemon puts it in /dev/shm, where it outlives the daemon, only if a quarter of this is free there."""
+    try:
+        space = os.statvfs(os.path.dirname(store.path))
+    except OSError:
+        return default_span()
+    free = space.f_bavail * space.f_frsize
+    return min(2 * free, default_span()) if free >= _SMALLEST_SPAN else default_span()
+
+
+class Ring:
+    def __init__(self, header: Array, rules: Rules) -> None:
+        self._growing = growing = Growing(header)
+        self._mapping, self._locks, start = growing.mapping, growing.locks, growing.start
+        self.store, self.id = self._mapping.store, self._mapping.id
+        self.is_topic, self._maxsize, drops = rules
+        self.drops = drops and self._maxsize > 0
+        # Whether a writer may have to wait for room.
+        self.waits = not drops and self._maxsize > 0
+        self._words = memoryview(self._mapping)[start : start + _RECORDS].cast("Q")
+        self._cursors, self._counts = self._words[_CURSORS // 8 :], self._words[_COUNTS // 8 :]
+        self._marks, self._records = start + _MARKS, start + _RECORDS
+        self.record_bell = Bell(self._mapping, start + _RECORD_BELL)
+        self.room_bell = Bell(self._mapping, start + _ROOM_BELL)
+        # By pid and reader: the subscribers whose end a thread waits for.
+        self._watched: set[tuple[int, int]] = set()
+
+    # Writing.
+
+    def append(self, body: bytes, links: bytes, slot: Slot | None, until: float) -> bool:
+        """False if it is full. `slot` learns the record's position."""
+        added = True
+        try:
+            added = self._locks.call(_WRITERS, until, self._append, body, links, slot)
+        finally:
+            if added:
+                self.record_bell.ring()
+        return added
+
+    def _append(self, body: bytes, links: bytes, slot: Slot | None) -> bool:
+        words = self._words
+        if (self.waits or words[_IS_SHUT]) and self.is_full():
+            return False
+        tail = self._catch_up()
+        if self.is_topic and self._slowest() is None:
+            return True
+        number, length = self._number_at(tail), len(body) + len(links)
+        end = tail + _STEP + length + -length % _STEP
+        needed, size = end + _STEP - words[_RELEASED], 1 << (words[_LAYOUT] & 0xFF)
+        if needed > size or (size > _SHRINKS_TO and needed < size // 8):
+            self._resize(needed)
+        pieces = _LENGTHS.pack(len(body), len(links)), body, links, bytes(-length % _STEP), _NUMBER.pack(number + 1)
+        self._write(tail + _NUMBER.size, b"".join(pieces), words[_LAYOUT])
+        if links:
+            words[_HELD_UNTIL] = end
+            for entry in links.decode().split():
+                creation.add_hold_entry(self.store, entry)
+        if slot is not None:
+            slot.position = tail
+        ordering.fence()
+        words[_TAIL] = end
+        if self.drops:
+            oldest = words[_OLDEST]
+            for _ in range(number + 1 - self._number_at(oldest) - self._maxsize):
+                oldest = self._record_at(oldest)[0]
+            if oldest != words[_OLDEST]:
+                self._forget(oldest)
+                # So that a dead subscriber does not keep the last messages for ever.
+                self._clear_slowest_if_dead()
+        return True
+
+    def _catch_up(self) -> int:
+        """Undo what a killed writer left, forget what every reader has had, and return the tail."""
+        words = self._words
+        if words[_HELD_UNTIL] > (tail := words[_TAIL]):
+            self.release(self._record_at(tail)[1])
+            words[_HELD_UNTIL] = tail
+        reader = self._slowest()
+        # A subscriber that is just starting has a cursor of 0 or an old one, and then starts from the tail.
+        self._forget(max(tail if reader is None else self._cursors[reader], words[_OLDEST]))
+        return tail
+
+    def _forget(self, oldest: int) -> None:
+        words = self._words
+        words[_OLDEST] = oldest
+        ordering.fence()
+        position = words[_RELEASED]
+        while position < oldest and position < words[_HELD_UNTIL]:
+            position, links = self._record_at(position)
+            self.release(links)
+        words[_RELEASED] = oldest
+
+    def _resize(self, needed: int) -> None:
+        """In place. Each byte in use stays where it is, or moves to a place that was not in use."""
+        words = self._words
+        layout, start = words[_LAYOUT], words[_RELEASED]
+        old, new = 1 << (layout & 0xFF), 1 << (needed - 1).bit_length()
+        if new < old:
+            new = max(2 * new, _SHRINKS_TO)
+        elif _RECORDS + new > self._growing.span:
+            raise StoreFullError(
+                f"the unread small messages have reached {sizes.show(old)}, which is all that this stream can hold. "
+                "Give it a `maxsize`, or enlarge /dev/shm"
+            )
+        else:
+            self._growing.reserve(_RECORDS + new, exactly=True)
+        changed = (layout >> 8) + 1 << 8 | new.bit_length() - 1
+        for position in range(start, words[_TAIL] + _STEP, _SHRINKS_TO):
+            length = min(_SHRINKS_TO, words[_TAIL] + _STEP - position)
+            self._write(position, self._read(position, length, layout), changed)
+        ordering.fence()
+        words[_LAYOUT] = changed
+        if new < old:
+            self._growing.shrink(_RECORDS + new)
+
+    def shrink_if_nearly_empty(self) -> None:
+        """For a reader, which may be the only process left. It does not do so where writers must never wait."""
+        words = self._words
+        if (size := 1 << (words[_LAYOUT] & 0xFF)) > _SHRINKS_TO and not (self.is_topic or self.drops):
+
+            def shrink() -> None:
+                if (needed := self._catch_up() + _STEP - words[_RELEASED]) < size // 8:
+                    self._resize(needed)
+
+            if words[_TAIL] - self._cursors[0] < size // 16:
+                with contextlib.suppress(Busy, Error):
+                    self._locks.call(_WRITERS, BRIEFLY, shrink)
+
+    def is_full(self) -> bool:
+        """Whether a writer must wait. Raises if the stream has been shut down."""
+        if self._words[_IS_SHUT]:
+            raise ShutDownError("this stream has been shut down, and takes no more messages")
+        while self.waits and (reader := self._slowest()) is not None and self.unread(reader) >= self._maxsize:
+            if not self._clear_slowest_if_dead():
+                return True
+        return False
+
+    def passed(self) -> int:
+        """No reader will claim a record before this position."""
+        return self._words[_OLDEST] if self.is_topic else max(self._words[_OLDEST], self._cursors[0])
+
+    def shut_down(self) -> None:
+        """With no lock, so that a signal handler may call it. See `has_ended`."""
+        try:
+            self._words[_IS_SHUT] = 1
+            self.record_bell.ring()
+        finally:
+            self.room_bell.ring()
+
+    # Reading.
+
+    def peek(self, reader: int) -> Record | None:
+        """A copy of the reader's next record."""
+        words, mapping = self._words, self._mapping
+        while (position := max(self._cursors[reader], words[_OLDEST])) < words[_TAIL]:
+            ordering.fence()
+            layout = words[_LAYOUT]
+            _, length, links = _HEADER.unpack_from(mapping, self._records + position % (1 << (layout & 0xFF)))
+            if self._is_good(position, layout):
+                data = self._read(position + _STEP, length + links, layout)
+                if self._is_good(position, layout):
+                    end = position + _STEP + len(data) + -len(data) % _STEP
+                    return Record(position, end, data[:length], data[length:])
+        return None
+
+    def _is_good(self, position: int, layout: int) -> bool:
+        ordering.fence()
+        return self._words[_OLDEST] <= position and self._words[_LAYOUT] == layout
+
+    def claim(self, reader: int, record: Record, slot: Slot | None, until: float) -> bool:
+        """Take the record, and set the reader's flag in its slot. False if it has been taken or dropped meanwhile."""
+        try:
+            return self._locks.call(_CURSOR_LOCKS + reader, until, self._claim, reader, record, slot)
+        finally:
+            if self.waits:
+                self.room_bell.ring()
+
+    def _claim(self, reader: int, record: Record, slot: Slot | None) -> bool:
+        if self._cursors[reader] > record.position:
+            return False
+        if slot is not None:
+            # A writer moves OLDEST and then looks at the flag, so at least one of the two sees the other.
+            slot.set_leased(reader, True)
+            ordering.full_fence()
+        if self._words[_OLDEST] > record.position:
+            if slot is not None:
+                slot.set_leased(reader, False)
+            return False
+        self._cursors[reader] = record.end
+        self._counts[reader] += 1
+        return True
+
+    def release_if_last(self, record: Record) -> None:
+        """The caller has claimed it and still has its lease, so no new record can have a hold of the same name."""
+        if self.is_topic:
+            ordering.full_fence()
+            if (reader := self._slowest()) is not None and self._cursors[reader] <= record.position:
+                return
+        self.release(record.holds)
+
+    def release(self, links: bytes) -> None:
+        if not links or (directory := self.store.opened()) is None:
+            return
+        for entry in links.decode().split():
+            segment, path = holds.segment_of(entry), f"holds/{entry}"
+            if not directory.has(path):
+                continue
+            if mappings.find(segment, "r+") is not None:
+                directory.remove(path)
+            else:
+                # The daemon looks at a segment when somebody closes it, and this process has nothing to close later.
+                with contextlib.suppress(FileNotFoundError), fork.guard, directory.open_segment(segment, os.O_RDWR):
+                    directory.remove(path)
+
+    def has_ended(self, reader: int, until: float) -> bool:
+        """Whether it has been shut down, and the reader has had everything."""
+        if not self._words[_IS_SHUT]:
+            return False
+        # A writer that began before the shutdown may still be adding its record.
+        self._locks.wait_until_free(_WRITERS, until)
+        return not self.unread(reader)
+
+    def unread(self, reader: int) -> int:
+        first, stop = self._numbers(reader)
+        return stop - first
+
+    def dropped(self, reader: int) -> int:
+        def count() -> int:
+            return self._numbers(reader)[0] - self._counts[reader]
+
+        try:
+            return self._locks.call(_CURSOR_LOCKS + reader, 0.0, count)
+        except Busy:
+            # It may then count the record that a stopped reader is taking.
+            return count()
+
+    def _numbers(self, reader: int) -> tuple[int, int]:
+        """Those of the reader's next record, and of the next to be written."""
+        words = self._words
+        while True:
+            layout, position = words[_LAYOUT], max(self._cursors[reader], words[_OLDEST])
+            ordering.fence()
+            tail = words[_TAIL]
+            ordering.fence()
+            numbers = self._number_at(position), self._number_at(tail)
+            if self._is_good(position, layout):
+                return numbers
+
+    # Subscribers.
+
+    def subscribe(self) -> tuple[int, File]:
+        """A reader that starts at the tail, and the file whose lock shows that it lives."""
+        for reader in range(MOST_READERS):
+            if (file := self._locks.try_to_hold(_SUBSCRIBERS + reader)) is not None:
+                break
+        else:
+            raise StoreFullError(f"a Topic can have {MOST_READERS} subscribers at once, and this one has")
+        try:
+            self._mapping[self._marks : self._marks + reader + 1] = b"\1" * (reader + 1)
+            while True:
+                self._cursors[reader] = self._words[_TAIL]
+                # A writer that did not see that cursor has forgotten nothing past the tail as it is now.
+                ordering.full_fence()
+                self._cursors[reader] = position = self._words[_TAIL]
+                self._counts[reader] = self._numbers(reader)[0]
+                if self._words[_OLDEST] <= position:
+                    return reader, file
+        except BaseException:
+            file.close()
+            raise
+        finally:
+            # A writer may be waiting for the dead subscriber that had this cursor.
+            self.room_bell.ring()
+
+    def subscribers(self) -> int:
+        return sum(self._locks.is_taken(_SUBSCRIBERS + reader) for reader, cursor in enumerate(self._used()) if cursor)
+
+    def watch_slowest(self) -> None:
+        """Have the room bell rung if the slowest subscriber ends, since a killed one cannot ring it."""
+        if self.is_topic and (reader := self._slowest()) is not None and (os.getpid(), reader) not in self._watched:
+            key, reference = (os.getpid(), reader), weakref.ref(self)
+
+            def ended() -> None:
+                if (ring := reference()) is not None:
+                    ring._watched.discard(key)
+                    ring.room_bell.ring()
+
+            try:
+                self._watched.add(key)
+                self._locks.when_free(_SUBSCRIBERS + reader, ended)
+            except BaseException:
+                self._watched.discard(key)
+                raise
+
+    def _used(self) -> list[int]:
+        count = self._mapping.find(b"\0", self._marks, self._marks + MOST_READERS) - self._marks
+        return self._cursors[: count if count >= 0 else MOST_READERS].tolist()
+
+    def _slowest(self) -> int | None:
+        """The reader with the lowest cursor, if there is any. It may have died."""
+        if not self.is_topic:
+            return 0
+        lowest = min(filter(None, cursors := self._used()), default=None)
+        return None if lowest is None else cursors.index(lowest)
+
+    def _clear_slowest_if_dead(self) -> bool:
+        if not self.is_topic or (reader := self._slowest()) is None or self._locks.is_taken(_SUBSCRIBERS + reader):
+            return False
+        return self._locks.if_free(_SUBSCRIBERS + reader, lambda: self._cursors.__setitem__(reader, 0))
+
+    # Bytes.
+
+    def _number_at(self, position: int) -> int:
+        size = 1 << (self._words[_LAYOUT] & 0xFF)
+        number: int = _NUMBER.unpack_from(self._mapping, self._records + position % size)[0]
+        return number
+
+    def _record_at(self, position: int) -> tuple[int, bytes]:
+        """Its end and its holds. For a writer, which has the lock."""
+        layout = self._words[_LAYOUT]
+        _, length, links = _HEADER.unpack_from(self._mapping, self._records + position % (1 << (layout & 0xFF)))
+        end = position + _STEP + length + links + -(length + links) % _STEP
+        return end, self._read(position + _STEP + length, links, layout)
+
+    def _read(self, position: int, length: int, layout: int) -> bytes:
+        size, base = 1 << (layout & 0xFF), self._records
+        if (stop := position % size + length) <= size:
+            return self._mapping[base + stop - length : base + stop]
+        return self._mapping[base + stop - length : base + size] + self._mapping[base : base + stop - size]
+
+    def _write(self, position: int, data: bytes, layout: int) -> None:
+        size, base = 1 << (layout & 0xFF), self._records
+        if (start := position % size) + len(data) <= size:
+            self._mapping[base + start : base + start + len(data)] = data
+        else:
+            self._mapping[base + start : base + size] = data[: size - start]
+            self._mapping[base : base + start + len(data) - size] = data[size - start :]

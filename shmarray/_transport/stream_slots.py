@@ -1,0 +1,209 @@
+"""The slots that one process has mapped for a stream, as its writer and as its reader.
+
+Both sets are only caches. An unread message has a hold on its slot, and a view holds it as any array does. So dropping
+a slot here is always safe, and a thread drops those that have not been used for a while.
+"""
+
+import contextlib
+import time
+import weakref
+
+from shmarray._client import Store, attachment
+from shmarray._client.backings import shared_memory
+from shmarray._errors import StoreFullError
+from shmarray._os import fork, memory, native, ordering
+from shmarray._transport import slots
+from shmarray._transport.ring import Ring
+from shmarray._transport.slots import EXPORTED, WRITER, Lease, Slot
+
+_IDLE_SECONDS = 2.0
+_MILLISECONDS_BETWEEN_LOOKS = 500
+_FEWEST_KEPT, _MOST_KEPT = 64, 1024
+
+
+class Pool:
+    """A writer's slots, with the one that was used last at the end."""
+
+    def __init__(self, ring: Ring, maxsize: int) -> None:
+        self._ring = ring
+        self._most = min(max(_FEWEST_KEPT, 2 * maxsize), _MOST_KEPT)
+        self._slots: list[Slot] = []
+        # It marks this pool's loans, and is another object in a forked child.
+        self.token = object()
+
+    def take(self, size: int) -> Lease:
+        """A lease for the writer. The slot is free again when that has died, unless a message has been sent in it."""
+        slot = self._reuse(size) or self._create(size)
+        slot.set_leased(WRITER, True)
+        slot.return_after(lease := slot.new_lease(), WRITER)
+        lease.reader, slot.since = WRITER, time.monotonic()
+        with fork.guard:
+            self._slots.append(slot)
+            if len(self._slots) > self._most:
+                self._drop(self._slots[0])
+            _watch(self)
+        return lease
+
+    def _reuse(self, size: int) -> Slot | None:
+        passed, largest, found = self._ring.passed(), 2 * max(size, memory.PAGE), None
+        ordering.fence()
+        with fork.guard:
+            for slot in self._slots[::-1]:
+                if slot.flags[EXPORTED]:
+                    self._drop(slot)
+                    continue
+                is_wanted = found is None and size <= slot.capacity <= largest
+                if (is_wanted or slot.borrowed) and self._take_if_free(slot, passed):
+                    if is_wanted:
+                        found = slot
+                    else:
+                        self._slots.insert(0, slot)
+        return found
+
+    def _take_if_free(self, slot: Slot, passed: int) -> bool:
+        """Take it out of the pool, and give back what its last message had borrowed."""
+        if slot.position >= passed or slot.is_flagged():
+            return False
+        try:
+            self._slots.remove(slot)
+        except ValueError:
+            return False
+        # Again, since a signal handler may have sent a message in it meanwhile.
+        if slot.position >= passed or slot.is_flagged():
+            return False
+        while slot.borrowed:
+            lender, reader = slot.borrowed.pop()
+            lender.count_lending(reader, -1)
+        return True
+
+    def _create(self, size: int) -> Slot:
+        try:
+            return Slot.create(self._ring.store, size)
+        except StoreFullError:
+            if not self._give_up_free_slots():
+                raise
+        return Slot.create(self._ring.store, size)
+
+    def _give_up_free_slots(self) -> bool:
+        """At once, although readers still have them mapped."""
+        with fork.guard:
+            passed = self._ring.passed()
+            free = [slot for slot in self._slots[:] if self._take_if_free(slot, passed)]
+        for slot in free:
+            slot.flags[EXPORTED] = 1
+            shared_memory.shrink(slot.mapping, memory.PAGE, slot.mapping.descriptor.size)
+        return bool(free)
+
+    def _drop(self, slot: Slot) -> None:
+        # The flag also tells readers that it is not worth keeping mapped.
+        slot.flags[EXPORTED] = 1
+        with contextlib.suppress(ValueError):
+            self._slots.remove(slot)
+
+    def expire(self, before: float) -> list[Slot]:
+        """Drop the slots that were last used `before`. If the writer is busy, unread ones stay."""
+        passed, is_busy = self._ring.passed(), any(slot.since >= before for slot in self._slots)
+        for slot in self._slots[:]:
+            if slot.borrowed and self._take_if_free(slot, passed):
+                self._slots.insert(0, slot)
+        old = [slot for slot in self._slots if slot.since < before and not (is_busy and slot.position >= passed)]
+        for slot in old:
+            self._drop(slot)
+        return old
+
+    def clear(self) -> None:
+        self._slots, self.token = [], object()
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+
+class Mapped:
+    """The slots that a reader has mapped."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._slots: dict[str, Slot] = {}
+
+    def open(self, segment: str, *, read_only: bool) -> Slot:
+        if (slot := self._slots.get(segment)) is None:
+            slot = Slot(attachment.by_id(self._store, segment, "r+", through_hold=True))
+            slot.since = time.monotonic()
+            with fork.guard:
+                for other in list(self._slots.values()):
+                    if other.flags[EXPORTED] or len(self._slots) > _MOST_KEPT:
+                        self._slots.pop(other.mapping.id, None)
+                slot = self._slots.setdefault(segment, slot)
+                _watch(self)
+        slot.since = time.monotonic()
+        if read_only:
+            # Each time, because a mapping that torch has written to would hide the next message.
+            slot.read_only = mapping = attachment.by_id(self._store, segment, "r", through_hold=True)
+            mapping.export_flag, mapping.writable = EXPORTED, slot.mapping
+        return slot
+
+    def expire(self, before: float) -> list[Slot]:
+        return [self._slots.pop(key) for key, slot in list(self._slots.items()) if slot.since < before]
+
+    def clear(self) -> None:
+        self._slots = {}
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+
+def lease_for(slot: Slot, reader: int, *, read_only: bool) -> Lease:
+    """For a reader that has set its flag."""
+    lease = slot.new_lease(slot.read_only if read_only else None)
+    lease.reader = reader
+    slots.export_at_fork(lease)
+    slot.return_after(lease, reader)
+    return lease
+
+
+# The caches that have slots, by id. The thread runs only while there are some.
+_watched: dict[int, "weakref.ref[Pool | Mapped]"] = {}
+_has_thread = False
+
+
+def _watch(cache: Pool | Mapped) -> None:
+    global _has_thread
+    _watched[id(cache)] = weakref.ref(cache)
+    if not _has_thread:
+        # Without a thread, as at exit, the slots stay until the stream is dropped.
+        with contextlib.suppress(RuntimeError):
+            native.thread.start_new_thread(_expire_while_any_are_left, ())
+            _has_thread = True
+
+
+def _expire_while_any_are_left() -> None:
+    # Not `native.sleep`, which would start gevent's loop in this thread.
+    sleep = native.select.poll().poll
+    while _expire():
+        sleep(_MILLISECONDS_BETWEEN_LOOKS)
+
+
+def _expire() -> bool:
+    global _has_thread
+    # Unmapped after the guard is released, since that may take long.
+    dropped = []
+    with fork.guard:
+        for key, reference in list(_watched.items()):
+            if (cache := reference()) is not None:
+                dropped += cache.expire(time.monotonic() - _IDLE_SECONDS)
+            if not cache:
+                del _watched[key]
+        _has_thread = bool(_watched)
+        return _has_thread
+
+
+def _forget_in_child() -> None:
+    global _has_thread
+    for reference in _watched.values():
+        if (cache := reference()) is not None:
+            cache.clear()
+    _watched.clear()
+    _has_thread = False
+
+
+fork.at(fork.Step.FORGET_SLOTS, _forget_in_child)

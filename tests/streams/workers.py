@@ -1,0 +1,89 @@
+"""What the tests of streams run in other processes."""
+
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import shmarray as sa
+
+
+def segment_files():
+    return Path(os.environ["SHMARRAY_DIR"]).glob("*/segments/*")
+
+
+def message(writer, number):
+    return writer, number, np.full((0, 3, 900, 20_000)[number % 4], 1000 * writer + number)
+
+
+def write(q, first, count):
+    """From two threads."""
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda writer: [q.put(message(writer, n)) for n in range(count)], (first, first + 1)))
+
+
+def checked(messages):
+    found = []
+    for writer, number, array in messages:
+        assert np.array_equal(array, message(writer, number)[2])
+        found.append((writer, number))
+    return found
+
+
+def read(q, results):
+    """In two threads, each of which reports what it had."""
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(checked, (q, q)):
+            results.put(found)
+
+
+def listen(topic, results):
+    subscriber = topic.subscribe()
+    results.put((checked(subscriber), subscriber.dropped))
+
+
+def pass_on(route):
+    """Pass a received array of ones on, drop it, use the queue again and again, and give the mean at the far end."""
+    q, second, third, go = sa.Queue(), sa.Queue(), sa.Queue(), sa.Queue()
+    q.put(np.ones(10_000))
+    if route == "a killed relay":
+        if not (pid := os.fork()):
+            second.put(q.get())
+            os.kill(os.getpid(), signal.SIGKILL)
+        os.waitpid(pid, 0)
+        array, far_end = None, second.get
+    else:
+        array = q.get()
+    if route == "fork":
+        if not (pid := os.fork()):
+            go.get()
+            second.put(array.copy())
+            os._exit(0)
+        far_end = lambda: go.put(1) or (second.get(), os.waitpid(pid, 0))[0]  # noqa: E731
+    elif route == "pipe":
+        ours, theirs = multiprocessing.Pipe()
+        ours.send(array)
+        far_end = theirs.recv
+    elif route == "share":
+        far_end = sa.share([array]).pop
+    elif route == "ref":
+        far_end = [sa.ref(array).get()].pop
+    elif route == "dlpack":
+        second.put(np.from_dlpack(array))
+        far_end = second.get
+    elif route.endswith(("queue", "queues")):
+        second.put(array[1:])
+        if route == "two queues":
+            third.put(second.get())
+        far_end = [(third if route == "two queues" else second).get()].pop
+    del array
+    for _ in range(100):
+        q.put(np.zeros(10_000))
+        if route.endswith(("queue", "queues")):
+            second.put(q.get()), third.put(second.get()), third.get()
+        else:
+            q.get()
+    return float(far_end().mean())
