@@ -32,8 +32,9 @@ def release(store: Store, name: str, unless: str | None = None) -> None:
         segment, memories = _published.get((store, name), (unless, ()))
         if segment != unless:
             for reference in memories:
-                if (memory := reference()) is not None and memory.aliases:
-                    memory.aliases.pop(name, None)
+                if (memory := reference()) is None or not memory.aliases:
+                    continue
+                memory.aliases.pop(name, None)
             _published.pop((store, name), None)
 
 

@@ -36,7 +36,8 @@ async def ask(
             elif step == PAUSE:
                 await asyncio.sleep(exchange.pause)
                 exchange.paused()
-            elif socket is not None:
+            else:
+                assert socket is not None
                 if step == SEND:
                     connection.send(socket, exchange)
                 elif await _is_readable(socket.fileno(), exchange.deadline):

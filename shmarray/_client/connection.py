@@ -49,7 +49,8 @@ def ask(
             elif step == PAUSE:
                 native.sleep(exchange.pause)
                 exchange.paused()
-            elif connection is not None:
+            else:
+                assert connection is not None
                 if step == SEND:
                     send(connection, exchange)
                 elif native.poll({connection.fileno(): native.select.POLLIN}, exchange.deadline):

@@ -78,8 +78,9 @@ def claim(lock: tuple[object, ...], owner: Held | File, complaint: str | None, t
     with fork.guard:
         if len(_claims) > _clean_at:
             for other in _claims.copy():
-                if not _is_open(_claims.get(other)):
-                    _claims.pop(other, None)
+                if _is_open(_claims.get(other)):
+                    continue
+                _claims.pop(other, None)
             _clean_at = 2 * len(_claims) + 64
         _claims[key] = weakref.ref(owner)
 

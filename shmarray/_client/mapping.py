@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 
 from shmarray._client.store import Store
 from shmarray._errors import StoreFullError
-from shmarray._os import fork, memory, procfs
+from shmarray._os import fork, memory, procfs, weak
 from shmarray._store import sizes, trailer
 from shmarray._store.descriptor import ArrayEntry, Descriptor, decode_arrays
 
@@ -189,12 +189,9 @@ def _sort() -> None:
 
 def _clean() -> None:
     global _clean_at
-    count = len(_unsorted)
-    _unsorted[:count] = [reference for reference in _unsorted[:count] if reference() is not None]
+    weak.prune_list(_unsorted)
     _sorted[:] = [entry for entry in _sorted if entry[1]() is not None]
-    for key, reference in _by_id.copy().items():
-        if reference() is None and _by_id[key] is reference:
-            del _by_id[key]
+    weak.prune_dict(_by_id)
     _clean_at = 2 * (len(_sorted) + len(_unsorted)) + 64
 
 

@@ -148,8 +148,9 @@ def _read(
             done += len(target)
             progress(done, total)
 
+    threads = parallel.thread_count(total) if all(array.any_order for array in unread) else 1
     try:
-        parallel.for_each(read, steps, parallel.thread_count(total) if all(a.any_order for a in unread) else 1)
+        parallel.for_each(read, steps, threads)
     except BaseException:
         # A traceback that somebody keeps must not keep the memory.
         steps.clear()

@@ -101,7 +101,7 @@ def unpin(array: Array) -> None:
     with fork.guard:
         if (registration := _registered.get(id(whole))) is None:
             return
-        registration.ranges = {each for each in registration.ranges if not start <= each[0] < each[1] <= stop}
+        registration.ranges = set(filter(lambda each: not start <= each[0] < each[1] <= stop, registration.ranges))
         if not registration.ranges:
             _wait_and_unregister(id(whole))
             if isinstance(whole, Mapping):

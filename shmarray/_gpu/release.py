@@ -136,7 +136,9 @@ def drop_finished() -> None:
     """Let go of what is kept for work that has run, without waiting for the thread to get its turn."""
     if _events.thread is not None:
         with _kept_lock:
-            for key in [key for key, (event, _) in list(_kept.items()) if event.is_done()]:
+            for key, (event, _) in list(_kept.items()):
+                if not event.is_done():
+                    continue
                 _kept.pop(key, None)
 
 

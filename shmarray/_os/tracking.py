@@ -57,9 +57,10 @@ def abandon_lost() -> None:
     """Make sure that no object closes a number which the program has taken over."""
     with fork.guard:
         for fd, reference in _tracked.copy().items():
-            if (file := reference()) is not None and not file.closed and not is_ours(file):
-                abandon(file)
-                _tracked.pop(fd, None)
+            if (file := reference()) is None or file.closed or is_ours(file):
+                continue
+            abandon(file)
+            _tracked.pop(fd, None)
 
 
 def abandon(owner: object) -> None:

@@ -78,7 +78,9 @@ class Bell:
         while True:
             with fork.guard:
                 count = self.count[0]
-                for notify in [notify for notify, seen in self._listeners.items() if seen != count]:
+                for notify, seen in list(self._listeners.items()):
+                    if seen == count:
+                        continue
                     del self._listeners[notify]
                     # Its loop or its socket may be closed by now.
                     with contextlib.suppress(RuntimeError, OSError):

@@ -337,20 +337,23 @@ class Ring:
             raise StoreFullError(f"a Topic can have {MOST_READERS} subscribers at once, and this one has")
         try:
             self._mapping[self._marks : self._marks + reader + 1] = b"\1" * (reader + 1)
-            while True:
-                self._cursors[reader] = self._words[_TAIL]
-                # A writer that did not see that cursor has forgotten nothing past the tail as it is now.
-                ordering.full_fence()
-                self._cursors[reader] = position = self._words[_TAIL]
-                self._counts[reader] = self._numbers(reader)[0]
-                if self._words[_OLDEST] <= position:
-                    return reader, file
+            self._start_at_tail(reader)
+            return reader, file
         except BaseException:
             file.close()
             raise
         finally:
             # A writer may be waiting for the dead subscriber that had this cursor.
             self.room_bell.ring()
+
+    def _start_at_tail(self, reader: int) -> None:
+        position = 0
+        while position < self._words[_OLDEST]:
+            self._cursors[reader] = self._words[_TAIL]
+            # A writer that did not see that cursor has forgotten nothing past the tail as it is now.
+            ordering.full_fence()
+            self._cursors[reader] = position = self._words[_TAIL]
+            self._counts[reader] = self._numbers(reader)[0]
 
     def subscribers(self) -> int:
         return sum(self._locks.is_taken(_SUBSCRIBERS + reader) for reader, cursor in enumerate(self._used()) if cursor)

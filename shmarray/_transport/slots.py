@@ -21,7 +21,7 @@ import numpy as np
 from shmarray._arrays import Array, copying, layout
 from shmarray._arrays.table import Table, describe_bytes
 from shmarray._client import Mapping, Store, creation
-from shmarray._os import fork, memory, ordering
+from shmarray._os import fork, memory, ordering, weak
 
 # Smaller arrays are quicker inside the message. A user who collects them, such as labels, then keeps no slot.
 SMALLEST = 16 << 10
@@ -136,8 +136,8 @@ def export_at_fork(lease: Lease) -> None:
     """For a lease that the user gets. A forked child would have views that this process cannot see."""
     global _prune_at
     with fork.guard:
-        if (count := len(_leases)) > _prune_at:
-            _leases[:count] = [reference for reference in _leases[:count] if reference() is not None]
+        if len(_leases) > _prune_at:
+            weak.prune_list(_leases)
             _prune_at = 2 * len(_leases) + 16
         _leases.append(weakref.ref(lease))
 

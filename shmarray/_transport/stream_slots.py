@@ -33,7 +33,9 @@ class Pool:
 
     def take(self, size: int) -> Lease:
         """A lease for the writer. The slot is free again when that has died, unless a message has been sent in it."""
-        slot = self._reuse(size) or self._create(size)
+        with fork.guard:
+            slot = self._reuse(size)
+        slot = slot or self._create(size)
         slot.set_leased(WRITER, True)
         slot.return_after(lease := slot.new_lease(), WRITER)
         lease.reader, slot.since = WRITER, time.monotonic()
@@ -45,19 +47,18 @@ class Pool:
         return lease
 
     def _reuse(self, size: int) -> Slot | None:
+        """The free slot of about that size which was used last. Any free slot gives back what it has borrowed."""
         passed, largest, found = self._ring.passed(), 2 * max(size, memory.PAGE), None
         ordering.fence()
-        with fork.guard:
-            for slot in self._slots[::-1]:
-                if slot.flags[EXPORTED]:
-                    self._drop(slot)
-                    continue
-                is_wanted = found is None and size <= slot.capacity <= largest
-                if (is_wanted or slot.borrowed) and self._take_if_free(slot, passed):
-                    if is_wanted:
-                        found = slot
-                    else:
-                        self._slots.insert(0, slot)
+        for slot in self._slots[::-1]:
+            if slot.position >= passed:
+                continue
+            if slot.flags[EXPORTED]:
+                self._drop(slot)
+            elif found is None and size <= slot.capacity <= largest:
+                found = slot if self._take_if_free(slot, passed) else None
+            elif slot.borrowed and self._take_if_free(slot, passed):
+                self._slots.insert(0, slot)
         return found
 
     def _take_if_free(self, slot: Slot, passed: int) -> bool:
@@ -88,7 +89,7 @@ class Pool:
         """At once, although readers still have them mapped."""
         with fork.guard:
             passed = self._ring.passed()
-            free = [slot for slot in self._slots[:] if self._take_if_free(slot, passed)]
+            free = list(filter(lambda slot: self._take_if_free(slot, passed), self._slots[:]))
         for slot in free:
             slot.flags[EXPORTED] = 1
             shared_memory.shrink(slot.mapping, memory.PAGE, slot.mapping.descriptor.size)
@@ -130,9 +131,7 @@ class Mapped:
             slot = Slot(attachment.by_id(self._store, segment, "r+", through_hold=True))
             slot.since = time.monotonic()
             with fork.guard:
-                for other in list(self._slots.values()):
-                    if other.flags[EXPORTED] or len(self._slots) > _MOST_KEPT:
-                        self._slots.pop(other.mapping.id, None)
+                self._drop_useless()
                 slot = self._slots.setdefault(segment, slot)
                 _watch(self)
         slot.since = time.monotonic()
@@ -141,6 +140,11 @@ class Mapped:
             slot.read_only = mapping = attachment.by_id(self._store, segment, "r", through_hold=True)
             mapping.export_flag, mapping.writable = EXPORTED, slot.mapping
         return slot
+
+    def _drop_useless(self) -> None:
+        for segment, slot in list(self._slots.items()):
+            if slot.flags[EXPORTED] or len(self._slots) > _MOST_KEPT:
+                self._slots.pop(segment, None)
 
     def expire(self, before: float) -> list[Slot]:
         return [self._slots.pop(key) for key, slot in list(self._slots.items()) if slot.since < before]
@@ -191,8 +195,9 @@ def _expire() -> bool:
         for key, reference in list(_watched.items()):
             if (cache := reference()) is not None:
                 dropped += cache.expire(time.monotonic() - _IDLE_SECONDS)
-            if not cache:
-                del _watched[key]
+            if cache:
+                continue
+            del _watched[key]
         _has_thread = bool(_watched)
         return _has_thread
 

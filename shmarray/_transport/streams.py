@@ -13,7 +13,7 @@ from shmarray._arrays import Array, dtypes, places
 from shmarray._client import attachment
 from shmarray._client.part_locks import BRIEFLY, Busy
 from shmarray._errors import NotFoundError
-from shmarray._os import fork
+from shmarray._os import fork, weak
 from shmarray._pickling import values
 from shmarray._transport import envelopes, slots
 from shmarray._transport.envelopes import Delivery, Parcel
@@ -183,7 +183,6 @@ class Ends:
         self.receiver = Receiver(self.ring, 0)
 
 
-# No weak reference here has a callback, which would swallow a Ctrl-C.
 _ends: dict[str, weakref.ref[Ends]] = {}
 
 
@@ -197,7 +196,6 @@ def ends_of(header: Array, rules: Rules) -> Ends:
     # Writable whatever the mode, since reading a message changes the ring.
     ends = Ends(values.rebuild(attachment.by_id(place.memory.store, segment, "r+", through_hold=True)), rules)
     with fork.guard:
-        for key in [key for key, reference in _ends.items() if reference() is None]:
-            _ends.pop(key, None)
+        weak.prune_dict(_ends)
         _ends[segment] = weakref.ref(ends)
     return ends

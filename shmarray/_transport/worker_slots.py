@@ -15,7 +15,7 @@ import weakref
 from shmarray._arrays import Array
 from shmarray._client import Store, attachment
 from shmarray._gpu import interface as gpu
-from shmarray._os import fork, ordering
+from shmarray._os import fork, ordering, weak
 from shmarray._transport import slots
 from shmarray._transport.slots import EXPORTED, RECEIVED, RETURNED, Lease, Slot
 
@@ -39,7 +39,7 @@ class Pool:
 
     def take(self, size: int) -> Lease:
         with fork.guard:
-            fitting = [slot for slot in self._slots if size <= slot.capacity <= 4 * size and self._is_free(slot)]
+            fitting = self._free_slots(size)
             # The one used last is likeliest to be in the cache, and the others can then be let go.
             slot = min(fitting, key=lambda slot: (slot.capacity, -slot.since)) if fitting else self._add(size)
             slot.is_out, slot.since = False, self._batch
@@ -62,6 +62,9 @@ class Pool:
         for slot in dropped:
             self._slots.remove(slot)
         return [slot.mapping.id for slot in dropped]
+
+    def _free_slots(self, size: int) -> list[Slot]:
+        return [slot for slot in self._slots if size <= slot.capacity <= 4 * size and self._is_free(slot)]
 
     def _is_free(self, slot: Slot) -> bool:
         is_back = not slot.is_out or slot.flags[RETURNED] > 0
@@ -127,8 +130,7 @@ def _mapped_for(worker: int) -> _Mapped:
     mapped = None if reference is None else reference()
     if mapped is None:
         mapped = _Mapped()
-        for pid in [pid for pid, reference in list(_mapped_by_worker.items()) if reference() is None]:
-            _mapped_by_worker.pop(pid, None)
+        weak.prune_dict(_mapped_by_worker)
         # The worker's Process owns them, so that they go when the loader is done with it, whoever's loader it is.
         for process in multiprocessing.active_children():
             if process.pid == worker:

@@ -51,36 +51,40 @@ def get_or_create(
         return finding.get_or_create(name, factory, version=version, keep=keep, mode=mode)
     ranks, rank = Ranks(group), _Rank(name, version, keep, mode)
     try:
-        reports = ranks.each(rank.look)
-        if len(asked := {report.asked for report in reports}) > 1:
-            raise ValueError(f"the ranks asked for different names or versions: {sorted(asked, key=str)}")
-        if len(versions := {report.version for report in reports if report.found}) > 1:
-            raise MismatchError(f"the hosts have {name!r} in the versions {sorted(versions, key=str)}; pass `version`")
-        source = next((number for number, report in enumerate(reports) if report.found), 0)
-        if not reports[source].found:
-            reports = ranks.each(lambda: rank.build(factory) if ranks.own == source else rank.report())
-        served = {report.store for report in reports if report.found}
-        receivers = {report.store: number for number, report in enumerate(reports) if report.store not in served}
-        if receivers:
-            chain = [source, *receivers.values()]
-            originals = ranks.each(lambda: rank.offer() if ranks.own == source else [])[source]
-            ranks.each(lambda: rank.allocate(originals) if ranks.own in chain[1:] else None)
-            # Not inside `each`: a rank that failed early would wait there for one that still waits for its chunks.
-            lost = ranks.relay(_replicas.chunks(rank.segments), chain) if ranks.own in chain else None
-            if reason := next(filter(None, ranks.each(lambda: lost)), None):
-                raise RankError(reason)
-            # Names appear only now, because a rank that lost its source has still passed on chunks of wrong data.
-            reports = ranks.each(lambda: rank.publish() if ranks.own in chain[1:] else rank.report())
-        here = reports[ranks.own].store
-        segment = next(report.found for report in reports if report.store == here and report.found)
-        # Nobody leaves, and so perhaps drops the value, before all have it.
-        ranks.each(lambda: rank.attach(segment))
+        _agree(ranks, rank, name, factory)
         result: T = rank.result
         return result
     finally:
         # A traceback keeps this frame, which must not keep the memory.
         rank.segments.clear()
         vars(rank).clear()
+
+
+def _agree(ranks: Ranks, rank: "_Rank", name: str, factory: Callable[[], object]) -> None:
+    reports = ranks.each(rank.look)
+    if len(asked := {report.asked for report in reports}) > 1:
+        raise ValueError(f"the ranks asked for different names or versions: {sorted(asked, key=str)}")
+    if len(versions := {report.version for report in reports if report.found}) > 1:
+        raise MismatchError(f"the hosts have {name!r} in the versions {sorted(versions, key=str)}; pass `version`")
+    source = next((number for number, report in enumerate(reports) if report.found), 0)
+    if not reports[source].found:
+        reports = ranks.each(lambda: rank.build(factory) if ranks.own == source else rank.report())
+    served = {report.store for report in reports if report.found}
+    receivers = {report.store: number for number, report in enumerate(reports) if report.store not in served}
+    if receivers:
+        chain = [source, *receivers.values()]
+        originals = ranks.each(lambda: rank.offer() if ranks.own == source else [])[source]
+        ranks.each(lambda: rank.allocate(originals) if ranks.own in chain[1:] else None)
+        # Not inside `each`: a rank that failed early would wait there for one that still waits for its chunks.
+        lost = ranks.relay(_replicas.chunks(rank.segments), chain) if ranks.own in chain else None
+        if reason := next(filter(None, ranks.each(lambda: lost)), None):
+            raise RankError(reason)
+        # Names appear only now, because a rank that lost its source has still passed on chunks of wrong data.
+        reports = ranks.each(lambda: rank.publish() if ranks.own in chain[1:] else rank.report())
+    here = reports[ranks.own].store
+    segment = next(report.found for report in reports if report.store == here and report.found)
+    # Nobody leaves, and so perhaps drops the value, before all have it.
+    ranks.each(lambda: rank.attach(segment))
 
 
 class _Report(NamedTuple):

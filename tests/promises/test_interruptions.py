@@ -1,7 +1,11 @@
 """Ctrl-C, signal handlers and forks that come in the middle of a call."""
 
+import ast
+import dis
+import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -181,3 +185,43 @@ def test_no_ctrl_c_leaves_other_threads_shut_out():
         other.join(60)
     """)
     assert printed == "7"
+
+
+def code_in(code):
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, type(code)):
+            yield from code_in(constant)
+
+
+def unprotected_jumps(code):
+    """The lines at which a loop jumps back from outside the `with` or `try` that the loop is in."""
+    entries = dis.Bytecode(code).exception_entries
+
+    def is_protected(offset):
+        return any(entry.start <= offset < entry.end for entry in entries)
+
+    jumps = [each for each in dis.get_instructions(code) if each.opname == "JUMP_BACKWARD"]
+    return [jump.positions.lineno for jump in jumps if is_protected(jump.argval) and not is_protected(jump.offset)]
+
+
+def lines_with_cleanup(tree):
+    """Those inside a block whose end releases a lock or a descriptor."""
+    for node in ast.walk(tree):
+        takes_a_lock = isinstance(node, ast.With) and re.search("guard|lock", ast.unparse(node.items[0]))
+        kinds = [ast.unparse(handler.type) for handler in getattr(node, "handlers", ())]
+        if takes_a_lock or getattr(node, "finalbody", None) or "BaseException" in kinds:
+            yield from range(node.body[0].lineno, node.body[-1].end_lineno + 1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="earlier Pythons protect every jump")
+def test_no_loop_lets_ctrl_c_skip_the_end_of_its_block():
+    """If a loop ends in an `if`, its jump back is unprotected. Move it into a function, or use `continue`."""
+    found = [
+        f"{path.name}:{line}"
+        for path in Path(sa.__file__).parent.rglob("*.py")
+        for code in code_in(compile(path.read_text(), path, "exec"))
+        for line in unprotected_jumps(code)
+        if code.co_name != "<genexpr>" and line in lines_with_cleanup(ast.parse(path.read_text()))
+    ]
+    assert found == []
