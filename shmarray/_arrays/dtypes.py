@@ -60,9 +60,13 @@ def has_extension(dtype: DType) -> bool:
     return is_extension(dtype.base) or any(has_extension(dtype.base[name]) for name in dtype.base.names or ())
 
 
+# Looked up, because NumPy makes `dtype.str` afresh each time.
+_NUMBERS = {char: np.dtype(char).str for char in "?bBhHiIlLqQefdgFDG"}
+
+
 def encode(dtype: DType) -> Spelling:
-    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
-        return dtype.str
+    if dtype.isbuiltin == 1 and (spelling := _NUMBERS.get(dtype.char)) is not None:
+        return spelling
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]
         titles = [field[2] if len(field) > 2 else None for field in fields]

@@ -19,7 +19,7 @@ class _Borrowed(np.ndarray):
     value: Mapping
 
 
-_VIEWS = (np.ndarray, memoryview, memories.Foreign)
+VIEWS = (np.ndarray, memoryview, memories.Foreign)
 
 
 class Place(NamedTuple):
@@ -75,7 +75,7 @@ def locate(array: Array) -> Place | None:
     if type(owner) is Mapping:
         return Place(owner, owner, layout.address_of(array) - owner.address if array.size else 0)
     value = None
-    while isinstance(owner, _VIEWS):
+    while isinstance(owner, VIEWS):
         if type(owner) is _Borrowed:
             value = owner.value
         owner = owner.obj if isinstance(owner, memoryview) else owner.base

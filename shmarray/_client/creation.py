@@ -15,6 +15,7 @@ from shmarray._errors import NotFoundError, StoreFullError
 from shmarray._os.files import NO_ROOM, write_all
 from shmarray._store import holds, protocol, trailer
 from shmarray._store.descriptor import Descriptor
+from shmarray._store.directory import Directory
 
 
 class Naming(NamedTuple):
@@ -60,11 +61,11 @@ def rewrite_trailer(draft: Draft, naming: Naming) -> None:
 
 def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
     """Link a segment that this process holds."""
-    return add_hold_entry(store, hold.entry(segment))
+    return link(store, store.opened(), hold.entry(segment))
 
 
-def add_hold_entry(store: Store, entry: str) -> str:
-    if (directory := store.opened()) is not None:
+def link(store: Store, directory: Directory | None, entry: str) -> str:
+    if directory is not None:
         try:
             return holds.add(directory, entry)
         except FileNotFoundError:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from fcntl import fcntl
 from typing import Any, TypeVar
 
 from shmarray._client import Mapping
@@ -32,28 +33,7 @@ class PartLocks:
     def __init__(self, mapping: Mapping) -> None:
         self._store, self._segment = mapping.store, mapping.id
         # Each call takes a file to itself, because a lock does not exclude the threads that share its file.
-        self._idle: list[File] = []
-        # By thread and part: the file through which it has the lock, or waits for it.
-        self._in_use: dict[tuple[int, int], File] = {}
-
-    def call(self, part: int, until: float, action: Callable[..., T], *arguments: Any) -> T:
-        """Run `action` with the lock. Raises `Busy` if that is still taken at the monotonic time `until`."""
-        file, key = self._take(), (threading.get_ident(), part)
-        if (outer := self._in_use.get(key)) is not None and not outer.closed:
-            raise DeadlockError("this thread is already in the middle of that call; waiting for it would never end")
-        try:
-            self._in_use[key] = file
-            if not locks.try_lock(fd := file.fileno(), locks.EXCLUSIVE, 1 + part):
-                _wait_for_lock(fd, 1 + part, until)
-            result = action(*arguments)
-            locks.try_lock(fd, locks.NONE, 1 + part)
-            del self._in_use[key]
-        except BaseException:
-            # This releases the lock, and is a C function, which Ctrl-C cannot keep from starting.
-            file.close()
-            raise
-        self._idle.append(file)
-        return result
+        self.idle: list[File] = []
 
     def hold(self, part: int) -> File:
         """Wait for the lock with no timeout, and return a file that has it until it is closed, as a `with` does."""
@@ -67,8 +47,8 @@ class PartLocks:
             raise
 
     def is_taken(self, part: int) -> bool:
-        kind = locks.probe((file := self._take()).fileno(), 1 + part)
-        self._idle.append(file)
+        kind = locks.probe((file := self.take_file()).fileno(), 1 + part)
+        self.idle.append(file)
         return kind == locks.EXCLUSIVE
 
     def wait_until_free(self, part: int, until: float) -> None:
@@ -112,14 +92,51 @@ class PartLocks:
                 raise left_the_store(self._store) from None
         return file
 
-    def _take(self) -> File:
+    def take_file(self) -> File:
         fork.notice()
         try:
-            while not tracking.is_ours(file := self._idle.pop()):
+            while not tracking.is_ours(file := self.idle.pop()):
                 tracking.close(file)
         except IndexError:
             return self.open()
         return file
+
+
+class ShortLock:
+    """One of those locks, for work that takes microseconds and is done very often."""
+
+    def __init__(self, files: PartLocks, part: int) -> None:
+        self._files, self._byte = files, 1 + part
+        self._command, self._lock = locks.setter(locks.EXCLUSIVE, self._byte)
+        self._unlock = locks.setter(locks.NONE, self._byte)[1]
+        # For each file that has the lock or waits for it, its thread.
+        self._users: dict[File, int] = {}
+
+    def call(self, until: float, action: Callable[..., T], *arguments: Any) -> T:
+        """Run `action` with the lock. Raises `Busy` if that is still taken at the monotonic time `until`."""
+        file = self._files.take_file()
+        try:
+            self._users[file] = threading.get_ident()
+            try:
+                fcntl(fd := file.fileno(), self._command, self._lock)
+            except (BlockingIOError, PermissionError):
+                self._wait(file, until)
+            result = action(*arguments)
+            fcntl(fd, self._command, self._unlock)
+            del self._users[file]
+        except BaseException:
+            # This releases the lock, and is a C function, which Ctrl-C cannot keep from starting.
+            file.close()
+            self._users.pop(file, None)
+            raise
+        self._files.idle.append(file)
+        return result
+
+    def _wait(self, file: File, until: float) -> None:
+        for other, thread in self._users.copy().items():
+            if other is not file and not other.closed and thread == threading.get_ident():
+                raise DeadlockError("this thread is already in the middle of that call; waiting would never end")
+        _wait_for_lock(file.fileno(), self._byte, until)
 
 
 def _wait_for_lock(fd: int, byte: int, until: float) -> None:

@@ -142,7 +142,7 @@ class Reader(Generic[T]):
     def dropped(self) -> int:
         """How many messages were dropped before they could be read here."""
         receiver = self._receiver()
-        return receiver.ring.dropped(receiver.reader)
+        return receiver.ring.dropped(receiver.reader, receiver.lock)
 
     def __iter__(self) -> Iterator[T]:
         try:

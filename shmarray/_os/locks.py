@@ -22,6 +22,11 @@ def _request(kind: int, byte: int) -> bytes:
     return _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0)
 
 
+def setter(kind: int, byte: int) -> tuple[int, bytes]:
+    """The arguments of `fcntl`, after the descriptor, that do what `try_lock` does. For a caller that counts calls."""
+    return _F_OFD_SETLK, _request(kind, byte)
+
+
 def try_lock(fd: int, kind: int, byte: int = 0) -> bool:
     """Take the lock unless another open file's lock is in the way."""
     try:

@@ -14,15 +14,12 @@ from shmarray._os import native
 _KEEPS_ORDER = os.uname().machine == "x86_64"
 
 
-def _steps() -> tuple[Callable[[], object], ...]:
-    lock = native.thread.allocate_lock()
-    return lock.acquire, lock.release, lock.acquire
-
-
 def full_fence() -> None:
     """Also orders a write before a later read, which x86-64 does not do by itself."""
-    for step in _steps():
-        step()
+    lock = native.thread.allocate_lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
 
 
 # Both sides need one: the writer between the data and the flag, and the reader between the flag and the data.
@@ -31,7 +28,7 @@ fence: Callable[[], object] = tuple if _KEEPS_ORDER else full_fence
 
 def after_fence(action: Callable[[], object]) -> Callable[[object], object]:
     """A weakref callback for a fence and then `action`. It is all C, so it cannot swallow a Ctrl-C."""
-    if _KEEPS_ORDER:
-        return functools.partial(next, itertools.starmap(action, [()]))
-    calls = [itertools.starmap(step, [()]) for step in (*_steps(), action)]
+    lock = native.thread.allocate_lock()
+    steps = () if _KEEPS_ORDER else (lock.acquire, lock.release, lock.acquire, lock.release)
+    calls = [itertools.starmap(step, itertools.repeat(())) for step in (*steps, action)]
     return functools.partial(next, zip(*calls, strict=True))

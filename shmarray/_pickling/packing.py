@@ -6,6 +6,7 @@ A persistent id is an index into the table, or a tuple that begins with what to 
 import copy
 import io
 import pickle
+import types
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -44,32 +45,46 @@ def pack(obj: object, options: Options = AS_IT_IS) -> Packed:
     return _Packer(options).pack(obj) if slices.decide() else packed
 
 
-def pack_message(obj: object, options: Options) -> Packed:
-    """As `pack`, but several times quicker for an object that has no arrays."""
-    if ADAPTERS[type(obj)] is OTHER:
-        pickler = _PlainPickler(file := io.BytesIO(), 5)
-        pickler.reducers = options.reducers
-        try:
-            pickler.dump(obj)
-            return Packed("", [], file.getvalue())
-        except _NeedsPacker:
-            pass
-    return pack(obj, options)
+def dumps_if_plain(obj: object, special: Container[type]) -> bytes | None:
+    """Its ordinary pickle, which is quicker than `pack`. None if it has arrays, or objects of a `special` class."""
+    try:
+        pickler = _idle_picklers.pop()
+    except IndexError:
+        pickler = _PlainPickler()
+    pickler.special = special
+    try:
+        pickler.dump(obj)
+        pickled = b"".join(pickler.chunks)
+    except _NotPlain:
+        return None
+    pickler.clear_memo()
+    pickler.chunks.clear()
+    # Its table stays as large as the largest object made it, and would take long to clear each time.
+    if len(pickled) < 1024:
+        _idle_picklers.append(pickler)
+    return pickled
 
 
-class _NeedsPacker(BaseException):
+class _NotPlain(BaseException):
     pass
 
 
 class _PlainPickler(pickle.Pickler):
     """It runs no Python code for numbers, strings, lists and dicts, as `_Packer` must."""
 
-    reducers: Container[type]
+    special: Container[type]
+
+    def __init__(self) -> None:
+        self.chunks: list[bytes] = []
+        super().__init__(types.SimpleNamespace(write=self.chunks.append), 5)
 
     def reducer_override(self, obj: Any) -> Any:
-        if ADAPTERS[type(obj)] is not OTHER or type(obj) in self.reducers:
-            raise _NeedsPacker
+        if ADAPTERS[type(obj)] is not OTHER or type(obj) in self.special:
+            raise _NotPlain
         return NotImplemented
+
+
+_idle_picklers: list[_PlainPickler] = []
 
 
 def private_copy(obj: Any) -> Any:

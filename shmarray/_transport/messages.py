@@ -98,10 +98,13 @@ def _into_slots(pool: worker_slots.Pool, arrays: list[Array], smallest: int) -> 
             to_copy.append(len(placed))
         placed.append((array, slot))
     if to_copy:
-        # The other workers have the other cores.
-        copies = slots.copy_in([placed[index][0] for index in to_copy], pool.take, threads=False)[1]
-        for index, copy in zip(to_copy, copies, strict=True):
-            placed[index] = copy, pool.unsent(copy)
+        plans = [slots.plan(placed[index][0]) for index in to_copy]
+        lease, offset = pool.take(sum(size for _, size in plans)), 0
+        for index, (strides, size) in zip(to_copy, plans, strict=True):
+            source = placed[index][0]
+            copy: Array = np.ndarray(source.shape, source.dtype, lease, offset, strides)
+            copy[...] = source
+            placed[index], offset = (copy, lease.slot), offset + size
     return placed
 
 

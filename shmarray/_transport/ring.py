@@ -15,17 +15,18 @@ A *position* counts the bytes ever written, and its place in the ring is that mo
 
 import contextlib
 import os
-import struct
 import weakref
 from typing import NamedTuple
 
 from shmarray._arrays import Array
 from shmarray._arrays.growing import Growing, default_span
-from shmarray._client import Store, creation, mapping as mappings
-from shmarray._client.part_locks import BRIEFLY, Busy
+from shmarray._client import Store, attachment, creation, mapping as mappings
+from shmarray._client.part_locks import BRIEFLY, Busy, ShortLock
 from shmarray._errors import Error, StoreFullError
-from shmarray._os import File, fork, ordering
+from shmarray._os import File, fork
+from shmarray._os.ordering import fence, full_fence
 from shmarray._store import holds, sizes
+from shmarray._store.directory import Directory
 from shmarray._transport.bells import Bell
 from shmarray._transport.errors import ShutDownError
 from shmarray._transport.slots import MOST_READERS, Slot
@@ -34,12 +35,15 @@ from shmarray._transport.slots import MOST_READERS, Slot
 # has the ring's size as a power of two.
 _TAIL, _OLDEST, _RELEASED, _HELD_UNTIL, _LAYOUT, _IS_SHUT = range(6)
 _RECORD_BELL, _ROOM_BELL = 64, 128
+# For a queue: its readers have removed the holds of every record before this position.
+_DONE = 24
 # For each reader: a byte that is 1 once it has been used, its cursor or 0, and the records that it has accounted for.
 _MARKS, _CURSORS, _COUNTS = 256, 512, 2560
 _RECORDS = 8128
-# A record's number, and the lengths of its body and of its holds. The number is written with the record before.
-_HEADER, _NUMBER, _LENGTHS = struct.Struct("<QII"), struct.Struct("<Q"), struct.Struct("<II")
-_STEP = _HEADER.size
+# A record begins with two words. The first is its number, which is written with the record before. The second has the
+# length of its body in the low half, and that of its holds in the high half.
+_STEP = 16
+_LOW_HALF = (1 << 32) - 1
 
 # Locked parts. A subscriber has its own for as long as it lives.
 _WRITERS, _CURSOR_LOCKS, _SUBSCRIBERS = 0, 1, 1 + MOST_READERS
@@ -57,12 +61,8 @@ class Rules(NamedTuple):
     drops: bool
 
 
-class Record(NamedTuple):
-    position: int
-    end: int
-    body: bytes
-    # The entries under holds/, with a space between them.
-    holds: bytes
+# Its position, its end, its body, and its entries under holds/ with a space between them.
+Record = tuple[int, int, bytes, bytes]
 
 
 def create(store: Store, rules: Rules) -> Array:
@@ -88,6 +88,10 @@ def _span(store: Store) -> int:
     return min(2 * free, default_span()) if free >= _SMALLEST_SPAN else default_span()
 
 
+def _shut_down() -> ShutDownError:
+    return ShutDownError("this stream has been shut down, and takes no more messages")
+
+
 class Ring:
     def __init__(self, header: Array, rules: Rules) -> None:
         self._growing = growing = Growing(header)
@@ -100,6 +104,9 @@ class Ring:
         self._words = memoryview(self._mapping)[start : start + _RECORDS].cast("Q")
         self._cursors, self._counts = self._words[_CURSORS // 8 :], self._words[_COUNTS // 8 :]
         self._marks, self._records = start + _MARKS, start + _RECORDS
+        # Most of it is not committed.
+        self._record_words = memoryview(self._mapping)[self._records : start + growing.span].cast("Q")
+        self._writers = ShortLock(self._locks, _WRITERS)
         self.record_bell = Bell(self._mapping, start + _RECORD_BELL)
         self.room_bell = Bell(self._mapping, start + _ROOM_BELL)
         # By pid and reader: the subscribers whose end a thread waits for.
@@ -107,71 +114,76 @@ class Ring:
 
     # Writing.
 
-    def append(self, body: bytes, links: bytes, slot: Slot | None, until: float) -> bool:
+    def append(self, body: bytes, links: str, slot: Slot | None, until: float) -> bool:
         """False if it is full. `slot` learns the record's position."""
-        added = True
+        # A dead daemon's overflow memory looks usable until the next daemon has started.
+        directory, added = attachment.supervised(self.store) if links else None, True
         try:
-            added = self._locks.call(_WRITERS, until, self._append, body, links, slot)
+            added = self._writers.call(until, self._append, body, links, slot, directory)
         finally:
             if added:
                 self.record_bell.ring()
         return added
 
-    def _append(self, body: bytes, links: bytes, slot: Slot | None) -> bool:
-        words = self._words
-        if (self.waits or words[_IS_SHUT]) and self.is_full():
-            return False
-        tail = self._catch_up()
+    def _append(self, body: bytes, links: str, slot: Slot | None, directory: Directory | None) -> bool:
+        words, numbers = self._words, self._record_words
+        if words[_IS_SHUT]:
+            raise _shut_down()
+        tail, size = words[_TAIL], 1 << (words[_LAYOUT] & 0xFF)
+        oldest, number = self._catch_up(tail), numbers[tail % size >> 3]
+        if self.waits and number - numbers[oldest % size >> 3] >= self._maxsize:
+            if self.is_full():
+                return False
+            oldest = self._catch_up(tail)
         if self.is_topic and self._slowest() is None:
             return True
-        number, length = self._number_at(tail), len(body) + len(links)
-        end = tail + _STEP + length + -length % _STEP
-        needed, size = end + _STEP - words[_RELEASED], 1 << (words[_LAYOUT] & 0xFF)
-        if needed > size or (size > _SHRINKS_TO and needed < size // 8):
-            self._resize(needed)
-        pieces = _LENGTHS.pack(len(body), len(links)), body, links, bytes(-length % _STEP), _NUMBER.pack(number + 1)
-        self._write(tail + _NUMBER.size, b"".join(pieces), words[_LAYOUT])
+        data = body + links.encode() if links else body
+        end = tail + _STEP + len(data) + -len(data) % _STEP
+        if (needed := end + _STEP - oldest) > size or (size > _SHRINKS_TO and needed < size // 8):
+            size = self._resize(needed)
+        numbers[(tail % size >> 3) + 1] = len(body) | len(links) << 32
+        self._write(tail + _STEP, data, size)
+        numbers[end % size >> 3] = number + 1
         if links:
             words[_HELD_UNTIL] = end
-            for entry in links.decode().split():
-                creation.add_hold_entry(self.store, entry)
-        if slot is not None:
-            slot.position = tail
-        ordering.fence()
+            for entry in links.split():
+                creation.link(self.store, directory, entry)
+            if slot is not None:
+                slot.position = tail
+        fence()
         words[_TAIL] = end
-        if self.drops:
-            oldest = words[_OLDEST]
-            for _ in range(number + 1 - self._number_at(oldest) - self._maxsize):
+        if self.drops and (too_many := number + 1 - numbers[oldest % size >> 3] - self._maxsize) > 0:
+            for _ in range(too_many):
                 oldest = self._record_at(oldest)[0]
-            if oldest != words[_OLDEST]:
-                self._forget(oldest)
-                # So that a dead subscriber does not keep the last messages for ever.
-                self._clear_slowest_if_dead()
+            self._forget(oldest)
+            # So that a dead subscriber does not keep the last messages for ever.
+            self._clear_slowest_if_dead()
         return True
 
-    def _catch_up(self) -> int:
-        """Undo what a killed writer left, forget what every reader has had, and return the tail."""
+    def _catch_up(self, tail: int) -> int:
+        """Undo what a killed writer left, and forget what every reader has had. Returns the new OLDEST."""
         words = self._words
-        if words[_HELD_UNTIL] > (tail := words[_TAIL]):
-            self.release(self._record_at(tail)[1])
+        if words[_HELD_UNTIL] > tail:
+            self._release(self._record_at(tail)[1])
             words[_HELD_UNTIL] = tail
-        reader = self._slowest()
-        # A subscriber that is just starting has a cursor of 0 or an old one, and then starts from the tail.
-        self._forget(max(tail if reader is None else self._cursors[reader], words[_OLDEST]))
-        return tail
+        cursor = min(filter(None, self._used()), default=tail) if self.is_topic else self._cursors[0]
+        oldest = words[_OLDEST]
+        self._forget(oldest := cursor if cursor > oldest else oldest)
+        return oldest
 
     def _forget(self, oldest: int) -> None:
         words = self._words
         words[_OLDEST] = oldest
-        ordering.fence()
-        position = words[_RELEASED]
-        while position < oldest and position < words[_HELD_UNTIL]:
-            position, links = self._record_at(position)
-            self.release(links)
+        fence()
+        if words[_DONE] < oldest and words[_RELEASED] < words[_HELD_UNTIL]:
+            position = max(words[_RELEASED], words[_DONE])
+            while position < oldest and position < words[_HELD_UNTIL]:
+                position, links = self._record_at(position)
+                self._release(links)
         words[_RELEASED] = oldest
 
-    def _resize(self, needed: int) -> None:
-        """In place. Each byte in use stays where it is, or moves to a place that was not in use."""
+    def _resize(self, needed: int) -> int:
+        """Returns the new size. Each byte in use stays where it is, or moves to a place that was not in use."""
         words = self._words
         layout, start = words[_LAYOUT], words[_RELEASED]
         old, new = 1 << (layout & 0xFF), 1 << (needed - 1).bit_length()
@@ -187,29 +199,32 @@ class Ring:
         changed = (layout >> 8) + 1 << 8 | new.bit_length() - 1
         for position in range(start, words[_TAIL] + _STEP, _SHRINKS_TO):
             length = min(_SHRINKS_TO, words[_TAIL] + _STEP - position)
-            self._write(position, self._read(position, length, layout), changed)
-        ordering.fence()
+            self._write(position, self._read(position, length, old), new)
+        fence()
         words[_LAYOUT] = changed
         if new < old:
             self._growing.shrink(_RECORDS + new)
+        return new
 
-    def shrink_if_nearly_empty(self) -> None:
+    def _shrink_if_nearly_empty(self) -> None:
         """For a reader, which may be the only process left. It does not do so where writers must never wait."""
         words = self._words
         if (size := 1 << (words[_LAYOUT] & 0xFF)) > _SHRINKS_TO and not (self.is_topic or self.drops):
 
             def shrink() -> None:
-                if (needed := self._catch_up() + _STEP - words[_RELEASED]) < size // 8:
+                if (needed := words[_TAIL] + _STEP - self._catch_up(words[_TAIL])) < size // 8:
                     self._resize(needed)
 
             if words[_TAIL] - self._cursors[0] < size // 16:
                 with contextlib.suppress(Busy, Error):
-                    self._locks.call(_WRITERS, BRIEFLY, shrink)
+                    self._writers.call(BRIEFLY, shrink)
 
     def is_full(self) -> bool:
         """Whether a writer must wait. Raises if the stream has been shut down."""
         if self._words[_IS_SHUT]:
-            raise ShutDownError("this stream has been shut down, and takes no more messages")
+            raise _shut_down()
+        if not self.is_topic and self._words[_TAIL] - self._cursors[0] < _STEP * self._maxsize:
+            return False
         while self.waits and (reader := self._slowest()) is not None and self.unread(reader) >= self._maxsize:
             if not self._clear_slowest_if_dead():
                 return True
@@ -217,7 +232,8 @@ class Ring:
 
     def passed(self) -> int:
         """No reader will claim a record before this position."""
-        return self._words[_OLDEST] if self.is_topic else max(self._words[_OLDEST], self._cursors[0])
+        oldest, cursor = self._words[_OLDEST], self._cursors[0]
+        return oldest if self.is_topic or oldest > cursor else cursor
 
     def shut_down(self) -> None:
         """With no lock, so that a signal handler may call it. See `has_ended`."""
@@ -229,65 +245,73 @@ class Ring:
 
     # Reading.
 
+    def cursor_lock(self, reader: int) -> ShortLock:
+        return ShortLock(self._locks, _CURSOR_LOCKS + reader)
+
     def peek(self, reader: int) -> Record | None:
         """A copy of the reader's next record."""
-        words, mapping = self._words, self._mapping
-        while (position := max(self._cursors[reader], words[_OLDEST])) < words[_TAIL]:
-            ordering.fence()
-            layout = words[_LAYOUT]
-            _, length, links = _HEADER.unpack_from(mapping, self._records + position % (1 << (layout & 0xFF)))
-            if self._is_good(position, layout):
-                data = self._read(position + _STEP, length + links, layout)
-                if self._is_good(position, layout):
-                    end = position + _STEP + len(data) + -len(data) % _STEP
-                    return Record(position, end, data[:length], data[length:])
-        return None
+        words = self._words
+        while True:
+            position, oldest = self._cursors[reader], words[_OLDEST]
+            if (position := oldest if oldest > position else position) >= words[_TAIL]:
+                return None
+            fence()
+            size = 1 << ((layout := words[_LAYOUT]) & 0xFF)
+            lengths = self._record_words[(position % size >> 3) + 1]
+            fence()
+            if words[_OLDEST] > position or words[_LAYOUT] != layout:
+                continue
+            length, links = lengths & _LOW_HALF, lengths >> 32
+            data = self._read(position + _STEP, length + links, size)
+            fence()
+            if words[_OLDEST] <= position and words[_LAYOUT] == layout:
+                if size > _SHRINKS_TO:
+                    self._shrink_if_nearly_empty()
+                return position, position + _STEP + len(data) + -len(data) % _STEP, data[:length], data[length:]
 
-    def _is_good(self, position: int, layout: int) -> bool:
-        ordering.fence()
-        return self._words[_OLDEST] <= position and self._words[_LAYOUT] == layout
-
-    def claim(self, reader: int, record: Record, slot: Slot | None, until: float) -> bool:
+    def claim(self, reader: int, lock: ShortLock, record: Record, slot: Slot | None, until: float) -> bool:
         """Take the record, and set the reader's flag in its slot. False if it has been taken or dropped meanwhile."""
         try:
-            return self._locks.call(_CURSOR_LOCKS + reader, until, self._claim, reader, record, slot)
+            return lock.call(until, self._claim, reader, record, slot)
         finally:
-            if self.waits:
+            # No writer waits behind the only record, unless one is all that there may be.
+            if self.waits and (self._maxsize == 1 or self._words[_TAIL] != record[1]):
                 self.room_bell.ring()
 
     def _claim(self, reader: int, record: Record, slot: Slot | None) -> bool:
-        if self._cursors[reader] > record.position:
+        words, (position, end, _, links) = self._words, record
+        if self._cursors[reader] > position:
             return False
         if slot is not None:
-            # A writer moves OLDEST and then looks at the flag, so at least one of the two sees the other.
             slot.set_leased(reader, True)
-            ordering.full_fence()
-        if self._words[_OLDEST] > record.position:
+            # A writer that drops moves OLDEST and then looks at the flag, so at least one of the two sees the other.
+            (full_fence if self.drops else fence)()
+        if words[_OLDEST] > position:
             if slot is not None:
                 slot.set_leased(reader, False)
             return False
-        self._cursors[reader] = record.end
+        self._cursors[reader] = end
         self._counts[reader] += 1
+        # The flag keeps the slot from being reused, so no new record can have a hold of the same name yet.
+        if not self.is_topic:
+            if links:
+                self._release(links)
+            if words[_DONE] == position or words[_RELEASED] >= position:
+                words[_DONE] = end
+        elif links:
+            full_fence()
+            if min(filter(None, self._used()), default=end) >= end:
+                self._release(links)
         return True
 
-    def release_if_last(self, record: Record) -> None:
-        """The caller has claimed it and still has its lease, so no new record can have a hold of the same name."""
-        if self.is_topic:
-            ordering.full_fence()
-            if (reader := self._slowest()) is not None and self._cursors[reader] <= record.position:
-                return
-        self.release(record.holds)
-
-    def release(self, links: bytes) -> None:
+    def _release(self, links: bytes) -> None:
         if not links or (directory := self.store.opened()) is None:
             return
         for entry in links.decode().split():
             segment, path = holds.segment_of(entry), f"holds/{entry}"
-            if not directory.has(path):
-                continue
             if mappings.find(segment, "r+") is not None:
                 directory.remove(path)
-            else:
+            elif directory.has(path):
                 # The daemon looks at a segment when somebody closes it, and this process has nothing to close later.
                 with contextlib.suppress(FileNotFoundError), fork.guard, directory.open_segment(segment, os.O_RDWR):
                     directory.remove(path)
@@ -304,12 +328,12 @@ class Ring:
         first, stop = self._numbers(reader)
         return stop - first
 
-    def dropped(self, reader: int) -> int:
+    def dropped(self, reader: int, lock: ShortLock) -> int:
         def count() -> int:
             return self._numbers(reader)[0] - self._counts[reader]
 
         try:
-            return self._locks.call(_CURSOR_LOCKS + reader, 0.0, count)
+            return lock.call(0.0, count)
         except Busy:
             # It may then count the record that a stopped reader is taking.
             return count()
@@ -319,11 +343,12 @@ class Ring:
         words = self._words
         while True:
             layout, position = words[_LAYOUT], max(self._cursors[reader], words[_OLDEST])
-            ordering.fence()
-            tail = words[_TAIL]
-            ordering.fence()
-            numbers = self._number_at(position), self._number_at(tail)
-            if self._is_good(position, layout):
+            fence()
+            tail, size = words[_TAIL], 1 << (layout & 0xFF)
+            fence()
+            numbers = self._record_words[position % size >> 3], self._record_words[tail % size >> 3]
+            fence()
+            if words[_OLDEST] <= position and words[_LAYOUT] == layout:
                 return numbers
 
     # Subscribers.
@@ -351,7 +376,7 @@ class Ring:
         while position < self._words[_OLDEST]:
             self._cursors[reader] = self._words[_TAIL]
             # A writer that did not see that cursor has forgotten nothing past the tail as it is now.
-            ordering.full_fence()
+            full_fence()
             self._cursors[reader] = position = self._words[_TAIL]
             self._counts[reader] = self._numbers(reader)[0]
 
@@ -393,26 +418,21 @@ class Ring:
 
     # Bytes.
 
-    def _number_at(self, position: int) -> int:
-        size = 1 << (self._words[_LAYOUT] & 0xFF)
-        number: int = _NUMBER.unpack_from(self._mapping, self._records + position % size)[0]
-        return number
-
     def _record_at(self, position: int) -> tuple[int, bytes]:
         """Its end and its holds. For a writer, which has the lock."""
-        layout = self._words[_LAYOUT]
-        _, length, links = _HEADER.unpack_from(self._mapping, self._records + position % (1 << (layout & 0xFF)))
+        size = 1 << (self._words[_LAYOUT] & 0xFF)
+        links, length = divmod(self._record_words[(position % size >> 3) + 1], 1 << 32)
         end = position + _STEP + length + links + -(length + links) % _STEP
-        return end, self._read(position + _STEP + length, links, layout)
+        return end, self._read(position + _STEP + length, links, size)
 
-    def _read(self, position: int, length: int, layout: int) -> bytes:
-        size, base = 1 << (layout & 0xFF), self._records
+    def _read(self, position: int, length: int, size: int) -> bytes:
+        base = self._records
         if (stop := position % size + length) <= size:
             return self._mapping[base + stop - length : base + stop]
         return self._mapping[base + stop - length : base + size] + self._mapping[base : base + stop - size]
 
-    def _write(self, position: int, data: bytes, layout: int) -> None:
-        size, base = 1 << (layout & 0xFF), self._records
+    def _write(self, position: int, data: bytes, size: int) -> None:
+        base = self._records
         if (start := position % size) + len(data) <= size:
             self._mapping[base + start : base + start + len(data)] = data
         else:

@@ -14,25 +14,26 @@ changes costs one slot, and holds up nobody.
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from shmarray._arrays import Array, copying, layout
-from shmarray._arrays.table import Table, describe_bytes
+from shmarray._arrays import Array, layout
+from shmarray._arrays.table import describe_bytes
 from shmarray._client import Mapping, Store, creation
 from shmarray._os import fork, memory, ordering, weak
 
 # Smaller arrays are quicker inside the message. A user who collects them, such as labels, then keeps no slot.
 SMALLEST = 16 << 10
 MOST_READERS = 256
-# As a reader's number: the writer itself, while it fills the slot.
+# As a reader's number: the writer itself, while it has a loan.
 WRITER = -1
 
 RETURNED, RECEIVED, EXPORTED = range(3)
 # Then for each reader of a stream: whether it has a lease, and whether it has passed that on in another stream.
 _LEASED, _LENT = 6, 7
-_HEADER = memory.round_up(_LEASED + 2 * MOST_READERS, 64)
+HEADER = memory.round_up(_LEASED + 2 * MOST_READERS, 64)
+_BYTE = np.dtype(np.uint8)
 
 
 class Lease(np.ndarray):
@@ -52,31 +53,35 @@ class Slot:
     def __init__(self, mapping: Mapping) -> None:
         mapping.export_flag = EXPORTED
         self.mapping = mapping
-        self.capacity = mapping.descriptor.size - _HEADER
-        self.flags = memoryview(mapping)[mapping.start : mapping.start + _HEADER]
+        self.capacity = mapping.descriptor.size - HEADER
+        self.flags = memoryview(mapping)[mapping.start : mapping.start + HEADER]
+        # The lease that the slot is given back with, and a weak reference whose callback does that.
         self.lease: weakref.ref[Lease] | None = None
-        # A weak reference whose callback gives the slot back.
         self.returner: weakref.ref[object] | None = None
+        self._callbacks: dict[int | None, Callable[[object], object]] = {}
+        self._first_flag, self.start = mapping.start + EXPORTED, mapping.start + HEADER
         # When it was last used, by the clock of its pool.
         self.since: float = 0
         # For a loader: whether the consumer has it, and what a pinned slot waits for.
         self.is_out = False
         self.delay: object = None
-        # For a stream's writer: its last message, and the leases whose bytes that message passed on.
+        # For a stream's writer: its last message, the leases whose bytes that passed on, and its entry in holds/.
         self.position = 0
         self.borrowed: list[tuple[Slot, int]] = []
+        self.hold = ""
         # For a stream's reader: its read-only mapping, and how many messages have passed its lease on.
         self.read_only: Mapping | None = None
         self.times_lent = 0
+        _track(self)
 
     @classmethod
     def create(cls, store: Store, size: int) -> "Slot":
         # In steps of an eighth or so, so that messages of varying size find a slot that fits.
-        size = memory.round_up(size + _HEADER, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
+        size = memory.round_up(size + HEADER, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
         size = memory.round_up(size, memory.HUGE_PAGE if size > 2 * memory.HUGE_PAGE else memory.PAGE)
         slot = cls(creation.allocate(store, describe_bytes(size)).mapping)
         # Memory from the warm pool is not cleared.
-        slot.flags[:] = bytes(_HEADER)
+        slot.flags[:] = bytes(HEADER)
         return slot
 
     @property
@@ -86,21 +91,25 @@ class Slot:
 
     def is_flagged(self) -> bool:
         """Whether it is exported, or any process of a stream may have a view of it."""
-        start = self.mapping.start
-        return self.mapping.find(b"\1", start + EXPORTED, start + _HEADER) >= 0
+        return self.mapping.find(b"\1", self._first_flag, self.start) >= 0
+
+    def view(self, mapping: Mapping) -> Lease:
+        """Its bytes in one of its mappings, with no effect on its flags."""
+        lease = Lease(self.capacity, _BYTE, mapping, mapping.start + HEADER)
+        lease.slot = self
+        return lease
 
     def new_lease(self, over: Mapping | None = None) -> Lease:
-        mapping = self.mapping if over is None else over
-        lease = Lease(self.capacity, np.uint8, mapping, mapping.start + _HEADER)
-        lease.slot = self
+        lease = self.view(self.mapping if over is None else over)
         self.lease = weakref.ref(lease)
         return lease
 
     def return_after(self, thing: object, reader: int | None = None) -> None:
         """Give it back when `thing` dies, which is after every read of the message, and any setting of EXPORTED."""
-        change = (RETURNED, 1) if reader is None else (_LEASED + 2 * reader, 0)
-        give_back = functools.partial(operator.setitem, self.flags, *change)
-        self.returner = weakref.ref(thing, ordering.after_fence(give_back))
+        if reader not in self._callbacks:
+            change = (RETURNED, 1) if reader is None else (_LEASED + 2 * reader, 0)
+            self._callbacks[reader] = ordering.after_fence(functools.partial(operator.setitem, self.flags, *change))
+        self.returner = weakref.ref(thing, self._callbacks[reader])
 
     def set_leased(self, reader: int, is_leased: bool) -> None:
         self.flags[_LEASED + 2 * reader] = is_leased
@@ -113,39 +122,37 @@ class Slot:
 
 def offset_in(mapping: Mapping, array: Array) -> int:
     """From the start of a lease."""
-    return layout.address_of(array) - mapping.address - _HEADER
+    return layout.address_of(array) - mapping.address - HEADER
 
 
-def copy_in(arrays: Sequence[Array], take: Callable[[int], Lease], *, threads: bool) -> tuple[Lease, list[Array]]:
-    """Copy the arrays into one slot, which `take` gives for their size."""
-    table, copies = Table(), []
-    for array in arrays:
-        table.add(array, keep_strides=min(array.strides, default=1) > 0)
-    lease = take(table.size)
-    for source, entry in zip(arrays, table.entries, strict=True):
-        copies.append(copy := np.ndarray(entry.shape, source.dtype, lease, entry.offset, entry.strides))
-        (copying.copy if threads else np.copyto)(copy, source)
-    return lease, copies
+def plan(array: Array) -> tuple[tuple[int, ...], int]:
+    """The strides of its copy in a slot, and the room for that. One with no gaps keeps its layout, as channels-last."""
+    size, flags = array.nbytes, array.flags
+    if flags.c_contiguous or (
+        min(array.strides) > 0 and layout.extent(array.shape, array.strides, array.itemsize)[1] == size
+    ):
+        return array.strides, size + -size % 64
+    return layout.packed_strides(array.shape, array.itemsize, flags.fnc), size + -size % 64
 
 
-_leases: list[weakref.ref[Lease]] = []
+_slots: list[weakref.ref[Slot]] = []
 _prune_at = 16
 
 
-def export_at_fork(lease: Lease) -> None:
-    """For a lease that the user gets. A forked child would have views that this process cannot see."""
+def _track(slot: Slot) -> None:
     global _prune_at
     with fork.guard:
-        if len(_leases) > _prune_at:
-            weak.prune_list(_leases)
-            _prune_at = 2 * len(_leases) + 16
-        _leases.append(weakref.ref(lease))
+        if len(_slots) > _prune_at:
+            weak.prune_list(_slots)
+            _prune_at = 2 * len(_slots) + 16
+        _slots.append(weakref.ref(slot))
 
 
-def _export_leases() -> None:
-    for reference in list(_leases):
-        if (lease := reference()) is not None:
-            lease.slot.flags[EXPORTED] = 1
+def _export_leased() -> None:
+    """A forked child is about to get views that this process cannot see, and a copy of what a pinned slot waits for."""
+    for reference in list(_slots):
+        if (slot := reference()) is not None and slot.returner is not None and slot.returner() is not None:
+            slot.flags[EXPORTED] = 1
 
 
-fork.at(fork.Step.BEFORE, _export_leases)
+fork.at(fork.Step.BEFORE, _export_leased)

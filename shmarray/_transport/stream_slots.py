@@ -8,11 +8,11 @@ import contextlib
 import time
 import weakref
 
-from shmarray._client import Store, attachment
+from shmarray._client import Mapping, Store, attachment
 from shmarray._client.backings import shared_memory
 from shmarray._errors import StoreFullError
 from shmarray._os import fork, memory, native, ordering
-from shmarray._transport import slots
+from shmarray._store import holds
 from shmarray._transport.ring import Ring
 from shmarray._transport.slots import EXPORTED, WRITER, Lease, Slot
 
@@ -30,26 +30,11 @@ class Pool:
         self._slots: list[Slot] = []
         # It marks this pool's loans, and is another object in a forked child.
         self.token = object()
+        self.is_watched = False
 
-    def take(self, size: int) -> Lease:
-        """A lease for the writer. The slot is free again when that has died, unless a message has been sent in it."""
-        with fork.guard:
-            slot = self._reuse(size)
-        slot = slot or self._create(size)
-        slot.set_leased(WRITER, True)
-        slot.return_after(lease := slot.new_lease(), WRITER)
-        lease.reader, slot.since = WRITER, time.monotonic()
-        with fork.guard:
-            self._slots.append(slot)
-            if len(self._slots) > self._most:
-                self._drop(self._slots[0])
-            _watch(self)
-        return lease
-
-    def _reuse(self, size: int) -> Slot | None:
-        """The free slot of about that size which was used last. Any free slot gives back what it has borrowed."""
-        passed, largest, found = self._ring.passed(), 2 * max(size, memory.PAGE), None
-        ordering.fence()
+    def take(self, size: int) -> Slot:
+        """The free slot of about that size which was used last, or a new one. It is the caller's until `put_back`."""
+        passed, largest, found = self._ring.passed(), 2 * size + memory.PAGE, None
         for slot in self._slots[::-1]:
             if slot.position >= passed:
                 continue
@@ -59,18 +44,39 @@ class Pool:
                 found = slot if self._take_if_free(slot, passed) else None
             elif slot.borrowed and self._take_if_free(slot, passed):
                 self._slots.insert(0, slot)
-        return found
+        return found or self._create(size)
+
+    def put_back(self, slot: Slot) -> None:
+        """It now has a message or a loan, or is free again."""
+        slot.since = time.monotonic()
+        self._slots.append(slot)
+        if len(self._slots) > self._most:
+            for oldest in self._slots[:1]:
+                self._drop(oldest)
+        if not self.is_watched:
+            _watch(self)
+
+    def lend(self, size: int) -> Lease:
+        """The slot is free again when the lease has died, unless a message has been sent in it."""
+        slot = self.take(size)
+        slot.set_leased(WRITER, True)
+        lease = lease_for(slot, WRITER, slot.mapping)
+        lease.pool = self.token
+        self.put_back(slot)
+        return lease
 
     def _take_if_free(self, slot: Slot, passed: int) -> bool:
         """Take it out of the pool, and give back what its last message had borrowed."""
-        if slot.position >= passed or slot.is_flagged():
+        ordering.fence()
+        if (position := slot.position) >= passed or slot.is_flagged():
             return False
         try:
             self._slots.remove(slot)
         except ValueError:
             return False
-        # Again, since a signal handler may have sent a message in it meanwhile.
-        if slot.position >= passed or slot.is_flagged():
+        # Another thread or a signal handler may have taken it, used it and put it back meanwhile.
+        if slot.position != position or slot.is_flagged():
+            self._slots.append(slot)
             return False
         while slot.borrowed:
             lender, reader = slot.borrowed.pop()
@@ -79,17 +85,18 @@ class Pool:
 
     def _create(self, size: int) -> Slot:
         try:
-            return Slot.create(self._ring.store, size)
+            slot = Slot.create(self._ring.store, size)
         except StoreFullError:
             if not self._give_up_free_slots():
                 raise
-        return Slot.create(self._ring.store, size)
+            slot = Slot.create(self._ring.store, size)
+        slot.hold = holds.PartOf(self._ring.id).entry(slot.mapping.id)
+        return slot
 
     def _give_up_free_slots(self) -> bool:
         """At once, although readers still have them mapped."""
-        with fork.guard:
-            passed = self._ring.passed()
-            free = list(filter(lambda slot: self._take_if_free(slot, passed), self._slots[:]))
+        passed = self._ring.passed()
+        free = [slot for slot in self._slots[:] if self._take_if_free(slot, passed)]
         for slot in free:
             slot.flags[EXPORTED] = 1
             shared_memory.shrink(slot.mapping, memory.PAGE, slot.mapping.descriptor.size)
@@ -125,8 +132,9 @@ class Mapped:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._slots: dict[str, Slot] = {}
+        self.is_watched = False
 
-    def open(self, segment: str, *, read_only: bool) -> Slot:
+    def open(self, segment: str, read_only: bool) -> tuple[Slot, Mapping]:
         if (slot := self._slots.get(segment)) is None:
             slot = Slot(attachment.by_id(self._store, segment, "r+", through_hold=True))
             slot.since = time.monotonic()
@@ -135,11 +143,12 @@ class Mapped:
                 slot = self._slots.setdefault(segment, slot)
                 _watch(self)
         slot.since = time.monotonic()
-        if read_only:
-            # Each time, because a mapping that torch has written to would hide the next message.
-            slot.read_only = mapping = attachment.by_id(self._store, segment, "r", through_hold=True)
-            mapping.export_flag, mapping.writable = EXPORTED, slot.mapping
-        return slot
+        if not read_only:
+            return slot, slot.mapping
+        # Each time, because a mapping that torch has written to would hide the next message.
+        slot.read_only = mapping = attachment.by_id(self._store, segment, "r", through_hold=True)
+        mapping.export_flag, mapping.writable = EXPORTED, slot.mapping
+        return slot, mapping
 
     def _drop_useless(self) -> None:
         for segment, slot in list(self._slots.items()):
@@ -156,11 +165,10 @@ class Mapped:
         return len(self._slots)
 
 
-def lease_for(slot: Slot, reader: int, *, read_only: bool) -> Lease:
+def lease_for(slot: Slot, reader: int, mapping: Mapping) -> Lease:
     """For a reader that has set its flag."""
-    lease = slot.new_lease(slot.read_only if read_only else None)
+    lease = slot.view(mapping)
     lease.reader = reader
-    slots.export_at_fork(lease)
     slot.return_after(lease, reader)
     return lease
 
@@ -172,12 +180,14 @@ _has_thread = False
 
 def _watch(cache: Pool | Mapped) -> None:
     global _has_thread
-    _watched[id(cache)] = weakref.ref(cache)
-    if not _has_thread:
-        # Without a thread, as at exit, the slots stay until the stream is dropped.
-        with contextlib.suppress(RuntimeError):
-            native.thread.start_new_thread(_expire_while_any_are_left, ())
-            _has_thread = True
+    with fork.guard:
+        _watched[id(cache)] = weakref.ref(cache)
+        if not _has_thread:
+            # Without a thread, as at exit, the slots stay until the stream is dropped.
+            with contextlib.suppress(RuntimeError):
+                native.thread.start_new_thread(_expire_while_any_are_left, ())
+                _has_thread = True
+        cache.is_watched = True
 
 
 def _expire_while_any_are_left() -> None:
@@ -195,8 +205,11 @@ def _expire() -> bool:
         for key, reference in list(_watched.items()):
             if (cache := reference()) is not None:
                 dropped += cache.expire(time.monotonic() - _IDLE_SECONDS)
-            if cache:
-                continue
+                # In this order, since a writer adds a slot and then looks at `is_watched`.
+                cache.is_watched = False
+                if len(cache):
+                    cache.is_watched = True
+                    continue
             del _watched[key]
         _has_thread = bool(_watched)
         return _has_thread
@@ -207,6 +220,7 @@ def _forget_in_child() -> None:
     for reference in _watched.values():
         if (cache := reference()) is not None:
             cache.clear()
+            cache.is_watched = False
     _watched.clear()
     _has_thread = False
 

@@ -15,11 +15,11 @@ from shmarray._client.part_locks import BRIEFLY, Busy
 from shmarray._errors import NotFoundError
 from shmarray._os import fork, weak
 from shmarray._pickling import values
-from shmarray._transport import envelopes, slots
-from shmarray._transport.envelopes import Delivery, Parcel
+from shmarray._transport import envelopes
+from shmarray._transport.envelopes import PICKLE_BEGINS, Parcel
 from shmarray._transport.errors import ShutDownError
 from shmarray._transport.ring import Record, Ring, Rules
-from shmarray._transport.stream_slots import Mapped, Pool
+from shmarray._transport.stream_slots import Mapped, Pool, lease_for
 
 _NOTHING = object()
 # How long a task sleeps before it tries a taken lock again.
@@ -31,15 +31,12 @@ class Sender:
         self._ring, self._pool = ring, Pool(ring, maxsize)
 
     def loan(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
-        lease = self._pool.take(math.prod(shape) * dtype.itemsize)
-        lease.pool = self._pool.token
-        slots.export_at_fork(lease)
-        return np.ndarray(shape, dtype, lease)
+        return np.ndarray(shape, dtype, self._pool.lend(math.prod(shape) * dtype.itemsize))
 
     def send(self, obj: object, until: float) -> None:
         """Raises `queue.Full` at the monotonic time `until`."""
         ring, bell, has_waited = self._ring, self._ring.room_bell, False
-        message: list[Any] = [envelopes.pack(obj, for_topic=ring.is_topic)]
+        message: list[Any] = [envelopes.pack(obj, ring.is_topic)]
         try:
             while True:
                 seen = bell.count[0]
@@ -59,7 +56,7 @@ class Sender:
         # Other tasks get a turn even if there is always room.
         await asyncio.sleep(0)
         ring, bell, has_waited = self._ring, self._ring.room_bell, False
-        message: list[Any] = [envelopes.pack(obj, for_topic=ring.is_topic)]
+        message: list[Any] = [envelopes.pack(obj, ring.is_topic)]
         while True:
             seen = bell.count[0]
             try:
@@ -81,27 +78,30 @@ class Sender:
     def _try(self, message: list[Any], until: float) -> bool:
         """`message` has the packed object, and then its parcel once that is made."""
         ring, packed = self._ring, message[0]
-        if envelopes.is_small_pickle(packed):
-            return ring.append(packed.pickle, b"", None, until)
+        if type(packed) is bytes:
+            return ring.append(packed, "", None, until)
         if len(message) == 1:
             # Copied only when there is room, so that a waiting writer has no slot.
-            if ring.is_full():
+            if ring.waits and ring.is_full():
                 return False
-            # A dead daemon's overflow memory looks usable until the next daemon has started.
-            attachment.supervised(ring.store)
             message.append(Parcel(packed, ring, self._pool))
+        parcel = message[1]
         try:
-            return ring.append(message[1].body, message[1].holds, message[1].slot, until)
+            is_added = ring.append(parcel.body, parcel.holds, parcel.slot, until)
         except NotFoundError:
             # A slot or an array was overflow memory, and has left the store with a daemon that died.
             self._pool.clear()
             message[1] = parcel = Parcel(packed, ring, self._pool, checks_sources=True)
-            return ring.append(parcel.body, parcel.holds, parcel.slot, until)
+            is_added = ring.append(parcel.body, parcel.holds, parcel.slot, until)
+        if is_added and parcel.slot is not None and not parcel.is_loan:
+            self._pool.put_back(parcel.slot)
+        return is_added
 
 
 class Receiver:
     def __init__(self, ring: Ring, reader: int) -> None:
         self.ring, self.reader, self._mapped = ring, reader, Mapped(ring.store)
+        self.lock = ring.cursor_lock(reader)
 
     def receive(self, until: float) -> Any:
         """Raises `queue.Empty` at the monotonic time `until`."""
@@ -145,29 +145,31 @@ class Receiver:
 
     def _try(self, until: float) -> Any:
         ring, reader = self.ring, self.reader
-        ring.shrink_if_nearly_empty()
         while (record := ring.peek(reader)) is not None:
-            if envelopes.is_pickle(record.body):
-                if ring.claim(reader, record, None, until):
-                    return pickle.loads(record.body)
+            if (body := record[2])[0] == PICKLE_BEGINS:
+                if ring.claim(reader, self.lock, record, None, until):
+                    return pickle.loads(body)
                 continue
+            envelope, slot, lease = envelopes.decode(body), None, None
             try:
-                delivery = Delivery(record.body, ring, self._mapped)
+                if envelope.slot is not None:
+                    slot, mapping = self._mapped.open(envelope.slot, ring.is_topic)
+                sources = envelopes.map_sources(envelope, ring, self._mapped) if envelope.sources else []
             except NotFoundError:
                 self._skip(record, until)
                 continue
-            if ring.claim(reader, record, delivery.slot, until):
-                delivery.accept(reader)
-                if record.holds:
-                    ring.release_if_last(record)
-                return delivery.open()
+            if ring.claim(reader, self.lock, record, slot, until):
+                if slot is not None:
+                    lease = lease_for(slot, reader, mapping)
+                    lease.hops = envelope.hops
+                return envelopes.unpack(envelope, lease, sources, ring.is_topic)
         if ring.has_ended(reader, until):
             raise ShutDownError("this stream has been shut down, and has no more messages")
         return _NOTHING
 
     def _skip(self, record: Record, until: float) -> None:
         """Usually another reader has had it, or it was dropped."""
-        if self.ring.claim(self.reader, record, None, until):
+        if self.ring.claim(self.reader, self.lock, record, None, until):
             raise NotFoundError(
                 "a message was lost, because its arrays were in overflow or GPU memory and the daemon died. "
                 "The next call gives the next message"

@@ -107,7 +107,6 @@ def receive(store: Store, worker: int, ids: list[str], dropped: list[str], pinne
         slot.delay = _Delay() if pinned else None
         slot.return_after(slot.delay or leases[-1])
         slot.flags[RECEIVED] = 1
-        slots.export_at_fork(leases[-1])
     return leases
 
 
@@ -144,13 +143,6 @@ def forget(process: object) -> None:
     vars(process).pop(_OWNED, None)
 
 
-def _export_delayed() -> None:
-    # A forked child drops its copy of a delay at once, and must not return the slot by that.
-    for slot in _mapped_slots():
-        if slot.returner is not None and slot.returner() is not None:
-            slot.flags[EXPORTED] = 1
-
-
 def _forget_mappings() -> None:
     for reference in _mapped_by_worker.values():
         if (mapped := reference()) is not None:
@@ -158,5 +150,4 @@ def _forget_mappings() -> None:
     _mapped_by_worker.clear()
 
 
-fork.at(fork.Step.BEFORE, _export_delayed)
 fork.at(fork.Step.FORGET_SLOTS, _forget_mappings)
