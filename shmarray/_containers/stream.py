@@ -1,6 +1,7 @@
 """What `Queue` and `Topic` have in common, and what a queue has in common with a topic's subscriber."""
 
 import abc
+import functools
 import math
 import operator
 import time
@@ -26,6 +27,16 @@ def deadline(block: bool, timeout: float | None) -> float:
         return math.inf
     # As in `multiprocessing`, a time that has passed already is no error.
     return time.monotonic() + arguments.timeout_seconds(max(timeout, 0))
+
+
+def _checked(shape: Any, dtype: Any) -> tuple[tuple[int, ...], dtypes.DType]:
+    element, lanes = dtypes.resolve(dtype)
+    layout.check_shape(whole := layout.integers(shape, "shape") + lanes, element.itemsize)
+    dtypes.encode(element)
+    return whole, element
+
+
+_checked_once = functools.lru_cache(maxsize=64)(_checked)
 
 
 class Stream(Container, abstract=True):
@@ -66,10 +77,10 @@ class Stream(Container, abstract=True):
             >>> np.shares_memory(q.get(), frame)
             True
         """
-        element, lanes = dtypes.resolve(dtype)
-        layout.check_shape(whole := layout.integers(shape, "shape") + lanes, element.itemsize)
-        dtypes.encode(element)
-        return self._ends.sender.loan(whole, element)
+        # Checking the arguments would take as long as all the rest.
+        is_plain = type(shape) is int or (type(shape) is tuple and set(map(type, shape)) == {int})
+        check: Any = _checked_once if is_plain and type(dtype) in (str, type) else _checked
+        return self._ends.sender.loan(*check(shape, dtype))
 
     def shutdown(self) -> None:
         """End the stream for every process. It never waits and raises nothing, so a signal handler may call it.

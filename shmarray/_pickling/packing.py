@@ -56,11 +56,12 @@ def dumps_if_plain(obj: object, special: Container[type]) -> bytes | None:
         pickler.dump(obj)
         pickled = b"".join(pickler.chunks)
     except _NotPlain:
-        return None
+        pickled = None
+    is_small = not pickler.chunks if pickled is None else len(pickled) < 1024
     pickler.clear_memo()
     pickler.chunks.clear()
     # Its table stays as large as the largest object made it, and would take long to clear each time.
-    if len(pickled) < 1024:
+    if is_small:
         _idle_picklers.append(pickler)
     return pickled
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from shmarray._store.directory import Directory
 
+_ID_LENGTH = 32
+
 
 class Ticket(NamedTuple):
     """A reference in transit. It lasts until it is received, or its sender and the sender's parents have all exited."""
@@ -68,13 +70,13 @@ def parse(entry: str) -> tuple[str, Hold | None]:
 
 
 def segment_of(entry: str) -> str:
-    return entry.partition(".")[0]
+    return entry[:_ID_LENGTH]
 
 
 def add(directory: Directory, entry: str) -> str:
     """Link a segment that the caller holds, and return the entry."""
     try:
-        os.link(f"segments/{segment_of(entry)}", f"holds/{entry}", src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+        os.link(f"segments/{entry[:_ID_LENGTH]}", f"holds/{entry}", src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
     except FileExistsError:
         pass
     return entry

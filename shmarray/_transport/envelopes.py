@@ -27,7 +27,7 @@ from shmarray._interop.multiprocessing import REDUCERS
 from shmarray._pickling import culprits, making, packing
 from shmarray._pickling.adapters import Options
 from shmarray._store import holds
-from shmarray._store.descriptor import ArrayEntry
+from shmarray._store.descriptor import ARRAY, ArrayEntry
 from shmarray._transport import slots
 from shmarray._transport.ring import Ring
 from shmarray._transport.slots import EXPORTED, SMALLEST, Lease, Slot
@@ -79,9 +79,11 @@ _FOR_TOPIC = _FOR_QUEUE._replace(is_stored=True)
 
 def pack(obj: object, for_topic: bool) -> bytes | packing.Packed:
     """Bytes are a whole body already."""
+    if type(obj) is np.ndarray and obj.dtype.kind in "biufc" and obj.ndim <= layout.MAX_DIMENSIONS:
+        return packing.Packed(ARRAY, [obj], None)
     options = _FOR_TOPIC if for_topic else _FOR_QUEUE
     try:
-        if type(obj) is np.ndarray or (pickled := packing.dumps_if_plain(obj, REDUCERS)) is None:
+        if (pickled := packing.dumps_if_plain(obj, REDUCERS)) is None:
             return packing.pack(obj, options)
     except culprits.ERRORS as error:
         raise culprits.explain(obj, error, "send").with_traceback(error.__traceback__) from None
@@ -98,11 +100,15 @@ class Parcel:
 
     def __init__(self, packed: packing.Packed, ring: Ring, pool: Pool, checks_sources: bool = False) -> None:
         arrays, pickled = packed.leaves, packed.pickle
+        if pickled is None and not checks_sources and self._is_one_slot(packed.type, arrays[0], pool):
+            return
         if pickled is not None and len(pickled) >= SMALLEST:
             arrays, pickled = [*arrays, np.frombuffer(pickled, np.uint8)], b""
         leaves, large, room, size = [], [], _MOST_IN_ENVELOPE, 0
         for array in arrays:
-            if type(array) is OnGpu or (array.base is not None and places.locate(array) is not None):
+            if type(array) is OnGpu or (
+                (base := array.base) is not None and (type(base) is Lease or places.locate(array))
+            ):
                 self._references = self._references or _References(ring, checks_sources)
                 if (leaf := self._references.add(array)) is not None:
                     leaves.append(leaf)
@@ -126,6 +132,28 @@ class Parcel:
         if self.slot is not None:
             envelope.slot, self.holds = self.slot.mapping.id, f"{self.holds} {self.slot.hold}".lstrip()
         self.body = _encode(envelope)
+
+    def _is_one_slot(self, type_name: str, array: Array, pool: Pool) -> bool:
+        """For a large private array, or a loan. A stream of those repeats itself, so each slot keeps its last body."""
+        base: Any = array.base
+        if type(array) is OnGpu or array.dtype.kind not in "biufc" or not array.flags.c_contiguous:
+            return False
+        if type(base) is Lease:
+            if base.pool is not pool.token or not array.flags.writeable or vars(base).pop("pool", None) is None:
+                return False
+            slot, offset, self.is_loan = base.slot, slots.offset_in(base.slot.mapping, array), True
+        elif array.nbytes >= SMALLEST and (base is None or places.locate(array) is None):
+            slot, offset = pool.take(array.nbytes), 0
+        else:
+            return False
+        if slot.last[0] != (key := (type_name, array.dtype, array.shape, offset)):
+            target: Array = np.ndarray(array.shape, array.dtype, slot.mapping, slot.start + offset)
+            leaf = _Leaf(_OWN_SLOT, dtypes.encode(array.dtype), array.shape, target.strides, offset)
+            slot.last = key, target, _encode(Envelope(type_name, [leaf], None, slot.mapping.id))
+        if not self.is_loan:
+            copying.copy(slot.last[1], array)
+        self.slot, self.holds, self.body = slot, slot.hold, slot.last[2]
+        return True
 
     def _add_references(self, references: "_References", envelope: Envelope, ring: Ring, pool: Pool) -> None:
         lenders = list(references.borrowed.values())

@@ -15,6 +15,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -69,6 +70,8 @@ class Slot:
         self.position = 0
         self.borrowed: list[tuple[Slot, int]] = []
         self.hold = ""
+        # If that message was one array: its layout, a view of it, and the record's body.
+        self.last: tuple[Any, ...] = (None,)
         # For a stream's reader: its read-only mapping, and how many messages have passed its lease on.
         self.read_only: Mapping | None = None
         self.times_lent = 0
