@@ -112,7 +112,9 @@ class Slot:
         if reader not in self._callbacks:
             change = (RETURNED, 1) if reader is None else (_LEASED + 2 * reader, 0)
             self._callbacks[reader] = ordering.after_fence(functools.partial(operator.setitem, self.flags, *change))
-        self.returner = weakref.ref(thing, self._callbacks[reader])
+        # A fork that has looked at the slots already must be over before the user gets this lease.
+        with fork.guard:
+            self.returner = weakref.ref(thing, self._callbacks[reader])
 
     def set_leased(self, reader: int, is_leased: bool) -> None:
         self.flags[_LEASED + 2 * reader] = is_leased

@@ -137,7 +137,7 @@ def test_a_batch_that_one_thread_receives_as_another_forks_is_never_overwritten(
 
         def pause_under_the_guard(frame, event, function):
             # Where the receiver records its new batch, which it does in a section that no fork may enter.
-            if event == "c_call" and function.__name__ == "extend" and "leases" in frame.f_locals:
+            if (event, frame.f_code.co_name, frame.f_back.f_code.co_name) == ("return", "__enter__", "return_after"):
                 sys.setprofile(None)
                 inside.set()
                 leave.wait()

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def listen(topic, results):
 
 def pass_on(route):
     """Pass a received array of ones on, drop it, use the queue again and again, and give the mean at the far end."""
+    warnings.filterwarnings("ignore", ".*use of fork")
     q, second, third, go = sa.Queue(), sa.Queue(), sa.Queue(), sa.Queue()
     q.put(np.ones(10_000))
     if route == "a killed relay":
