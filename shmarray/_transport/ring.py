@@ -326,7 +326,8 @@ class Ring:
 
     def unread(self, reader: int) -> int:
         first, stop = self._numbers(reader)
-        return stop - first
+        # A writer adds its record before it drops the oldest.
+        return min(stop - first, self._maxsize) if self.drops else stop - first
 
     def dropped(self, reader: int, lock: ShortLock) -> int:
         def count() -> int:
