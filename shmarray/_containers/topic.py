@@ -105,7 +105,7 @@ class Topic(Stream, Generic[T]):
     @property
     def subscribers(self) -> int:
         """How many there are, in all processes."""
-        return self._ends.ring.subscribers()
+        return self._ends.ring.subscribers.count()
 
     def __repr__(self) -> str:
         return f"<shmarray.Topic with {self.subscribers} subscribers>"
@@ -115,7 +115,7 @@ class _Subscriber(Reader[T]):
     def __init__(self, topic: Topic[T]) -> None:
         # It holds the topic, and so the topic's name.
         self._topic, ring = topic, topic._ends.ring
-        reader, self._file = ring.subscribe()
+        reader, self._file = ring.subscribers.add(ring.start_at_tail)
         self._own = streams.Receiver(ring, reader)
 
     def _receiver(self) -> streams.Receiver:

@@ -15,7 +15,6 @@ A *position* counts the bytes ever written, and its place in the ring is that mo
 
 import contextlib
 import os
-import weakref
 from typing import NamedTuple
 
 from shmarray._arrays import Array
@@ -23,13 +22,14 @@ from shmarray._arrays.growing import Growing, default_span
 from shmarray._client import Store, attachment, creation, mapping as mappings
 from shmarray._client.part_locks import BRIEFLY, Busy, ShortLock
 from shmarray._errors import Error, StoreFullError
-from shmarray._os import File, fork
+from shmarray._os import fork
 from shmarray._os.ordering import fence, full_fence
 from shmarray._store import holds, sizes
 from shmarray._store.directory import Directory
 from shmarray._transport.bells import Bell
 from shmarray._transport.errors import ShutDownError
-from shmarray._transport.slots import MOST_READERS, Slot
+from shmarray._transport.slots import Slot
+from shmarray._transport.subscribers import Subscribers
 
 # The words. HELD_UNTIL is the end of the last record that has holds. LAYOUT is a count of resizes, above a byte that
 # has the ring's size as a power of two.
@@ -45,8 +45,8 @@ _RECORDS = 8128
 _STEP = 16
 _LOW_HALF = (1 << 32) - 1
 
-# Locked parts. A subscriber has its own for as long as it lives.
-_WRITERS, _CURSOR_LOCKS, _SUBSCRIBERS = 0, 1, 1 + MOST_READERS
+# Locked parts. There is a cursor's lock for each reader.
+_WRITERS, _CURSOR_LOCKS = 0, 1
 
 _SMALLEST, _LARGEST_AT_FIRST = 64 << 10, 256 << 10
 # A smaller ring is not made smaller still, so that steady use needs no daemon.
@@ -103,14 +103,13 @@ class Ring:
         self.waits = not drops and self._maxsize > 0
         self._words = memoryview(self._mapping)[start : start + _RECORDS].cast("Q")
         self._cursors, self._counts = self._words[_CURSORS // 8 :], self._words[_COUNTS // 8 :]
-        self._marks, self._records = start + _MARKS, start + _RECORDS
+        self._records = start + _RECORDS
         # Most of it is not committed.
         self._record_words = memoryview(self._mapping)[self._records : start + growing.span].cast("Q")
         self._writers = ShortLock(self._locks, _WRITERS)
         self.record_bell = Bell(self._mapping, start + _RECORD_BELL)
         self.room_bell = Bell(self._mapping, start + _ROOM_BELL)
-        # By pid and reader: the subscribers whose end a thread waits for.
-        self._watched: set[tuple[int, int]] = set()
+        self.subscribers = Subscribers(growing, _MARKS, self._cursors, self.room_bell)
 
     # Writing.
 
@@ -130,12 +129,13 @@ class Ring:
         if words[_IS_SHUT]:
             raise _shut_down()
         tail, size = words[_TAIL], 1 << (words[_LAYOUT] & 0xFF)
+        is_unheard = self.is_topic and self.subscribers.slowest() is None
         oldest, number = self._catch_up(tail), numbers[tail % size >> 3]
         if self.waits and number - numbers[oldest % size >> 3] >= self._maxsize:
             if self.is_full():
                 return False
             oldest = self._catch_up(tail)
-        if self.is_topic and self._slowest() is None:
+        if is_unheard:
             return True
         data = body + links.encode() if links else body
         end = tail + _STEP + len(data) + -len(data) % _STEP
@@ -156,8 +156,6 @@ class Ring:
             for _ in range(too_many):
                 oldest = self._record_at(oldest)[0]
             self._forget(oldest)
-            # So that a dead subscriber does not keep the last messages for ever.
-            self._clear_slowest_if_dead()
         return True
 
     def _catch_up(self, tail: int) -> int:
@@ -166,7 +164,7 @@ class Ring:
         if words[_HELD_UNTIL] > tail:
             self._release(self._record_at(tail)[1])
             words[_HELD_UNTIL] = tail
-        cursor = min(filter(None, self._used()), default=tail) if self.is_topic else self._cursors[0]
+        cursor = self.subscribers.lowest_cursor(tail) if self.is_topic else self._cursors[0]
         oldest = words[_OLDEST]
         self._forget(oldest := cursor if cursor > oldest else oldest)
         return oldest
@@ -220,15 +218,17 @@ class Ring:
                     self._writers.call(BRIEFLY, shrink)
 
     def is_full(self) -> bool:
-        """Whether a writer must wait. Raises if the stream has been shut down."""
+        """Whether a writer must wait for the room bell. Raises if the stream has been shut down."""
         if self._words[_IS_SHUT]:
             raise _shut_down()
-        if not self.is_topic and self._words[_TAIL] - self._cursors[0] < _STEP * self._maxsize:
+        if not self.waits:
             return False
-        while self.waits and (reader := self._slowest()) is not None and self.unread(reader) >= self._maxsize:
-            if not self._clear_slowest_if_dead():
-                return True
-        return False
+        if not self.is_topic:
+            return self._words[_TAIL] != self._cursors[0] and self.unread(0) >= self._maxsize
+        if (reader := self.subscribers.slowest()) is None or self.unread(reader) < self._maxsize:
+            return False
+        self.subscribers.watch(reader)
+        return True
 
     def passed(self) -> int:
         """No reader will claim a record before this position."""
@@ -300,7 +300,7 @@ class Ring:
                 words[_DONE] = end
         elif links:
             full_fence()
-            if min(filter(None, self._used()), default=end) >= end:
+            if self.subscribers.lowest_cursor(end) >= end:
                 self._release(links)
         return True
 
@@ -352,27 +352,8 @@ class Ring:
             if words[_OLDEST] <= position and words[_LAYOUT] == layout:
                 return numbers
 
-    # Subscribers.
-
-    def subscribe(self) -> tuple[int, File]:
-        """A reader that starts at the tail, and the file whose lock shows that it lives."""
-        for reader in range(MOST_READERS):
-            if (file := self._locks.try_to_hold(_SUBSCRIBERS + reader)) is not None:
-                break
-        else:
-            raise StoreFullError(f"a Topic can have {MOST_READERS} subscribers at once, and this one has")
-        try:
-            self._mapping[self._marks : self._marks + reader + 1] = b"\1" * (reader + 1)
-            self._start_at_tail(reader)
-            return reader, file
-        except BaseException:
-            file.close()
-            raise
-        finally:
-            # A writer may be waiting for the dead subscriber that had this cursor.
-            self.room_bell.ring()
-
-    def _start_at_tail(self, reader: int) -> None:
+    def start_at_tail(self, reader: int) -> None:
+        """For a new subscriber."""
         position = 0
         while position < self._words[_OLDEST]:
             self._cursors[reader] = self._words[_TAIL]
@@ -380,42 +361,6 @@ class Ring:
             full_fence()
             self._cursors[reader] = position = self._words[_TAIL]
             self._counts[reader] = self._numbers(reader)[0]
-
-    def subscribers(self) -> int:
-        return sum(self._locks.is_taken(_SUBSCRIBERS + reader) for reader, cursor in enumerate(self._used()) if cursor)
-
-    def watch_slowest(self) -> None:
-        """Have the room bell rung if the slowest subscriber ends, since a killed one cannot ring it."""
-        if self.is_topic and (reader := self._slowest()) is not None and (os.getpid(), reader) not in self._watched:
-            key, reference = (os.getpid(), reader), weakref.ref(self)
-
-            def ended() -> None:
-                if (ring := reference()) is not None:
-                    ring._watched.discard(key)
-                    ring.room_bell.ring()
-
-            try:
-                self._watched.add(key)
-                self._locks.when_free(_SUBSCRIBERS + reader, ended)
-            except BaseException:
-                self._watched.discard(key)
-                raise
-
-    def _used(self) -> list[int]:
-        count = self._mapping.find(b"\0", self._marks, self._marks + MOST_READERS) - self._marks
-        return self._cursors[: count if count >= 0 else MOST_READERS].tolist()
-
-    def _slowest(self) -> int | None:
-        """The reader with the lowest cursor, if there is any. It may have died."""
-        if not self.is_topic:
-            return 0
-        lowest = min(filter(None, cursors := self._used()), default=None)
-        return None if lowest is None else cursors.index(lowest)
-
-    def _clear_slowest_if_dead(self) -> bool:
-        if not self.is_topic or (reader := self._slowest()) is None or self._locks.is_taken(_SUBSCRIBERS + reader):
-            return False
-        return self._locks.if_free(_SUBSCRIBERS + reader, lambda: self._cursors.__setitem__(reader, 0))
 
     # Bytes.
 

@@ -73,7 +73,6 @@ class Sender:
         if not has_waited:
             # In case the writer that filled the stream was killed before it rang.
             self._ring.record_bell.ring()
-        self._ring.watch_slowest()
 
     def _try(self, message: list[Any], until: float) -> bool:
         """`message` has the packed object, and then its parcel once that is made."""

@@ -1,6 +1,7 @@
 import multiprocessing
 import pickle
 import queue
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -135,3 +136,28 @@ def test_subscriptions_are_limited_and_do_not_pass_to_a_forked_child():
         os.wait()
     """)
     assert "Call `subscribe` again" in printed and topic.subscribers == 0
+
+
+def test_a_dead_subscriber_keeps_no_messages_even_with_no_limit():
+    topic = sa.Topic(0)
+    topic.subscribe()
+    for _ in range(20):
+        topic.publish(np.ones(LARGE))
+    assert sa.stats().segments == 3
+
+
+def test_a_subscriber_that_is_counted_gets_the_next_message():
+    topic, counted = sa.Topic(), []
+
+    def publish_once_it_counts(*_):
+        if not counted and topic.subscribers:
+            counted.append(topic.publish("first"))
+
+    # At every step of `subscribe`. The second one takes over the cursor of the first.
+    for _ in range(2):
+        counted.clear()
+        sys.setprofile(publish_once_it_counts)
+        subscriber = topic.subscribe()
+        sys.setprofile(None)
+        assert subscriber.get_nowait() == "first"
+        del subscriber
