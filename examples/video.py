@@ -22,7 +22,6 @@ def decode(frames):
         image[:] = 0
         image[300 : 300 + SIDE, 5 * number : 5 * number + SIDE] = 255
         frames.put({"number": number, "image": image})
-    frames.shutdown()
 
 
 def detect(frames, screen, results):
@@ -49,6 +48,7 @@ def work(screen):
         stage.start()
     for stage in stages:
         stage.join()
+        frames.shutdown()  # once the decoder has ended, even if it was killed; the others then read the rest
     results.shutdown()
     print(f"found the object in {sum(left == 5 * number for number, left in results)} of {FRAMES} frames", flush=True)
     screen.shutdown()

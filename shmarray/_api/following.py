@@ -6,6 +6,7 @@ from typing import Any
 
 from shmarray._api import arguments
 from shmarray._client import Mapping, Mode, Store, attachment, store as stores
+from shmarray._os import fork
 from shmarray._pickling import values
 from shmarray._store import names
 
@@ -49,10 +50,13 @@ class Follower:
             if not is_new or (found := attachment.by_name(store, name, self._mode, other_than=last[0].id)) is None:
                 return last[1]
         obj = values.rebuild(found)
-        # Another thread may have attached the same value meanwhile.
-        if (last := self._last) is None or last[0].id != found.id:
-            self._last = last = found, obj
-        return last[1]
+        # Another thread may have got this value or a newer one meanwhile, and then its object counts.
+        with fork.guard:
+            if self._last is last or self._last is None:
+                self._last = found, obj
+            if self._last[0].id == found.id:
+                return self._last[1]
+        return self.get()
 
     def __reduce__(self) -> Any:
         return Follower, (self._store.raw_path, self._name, self._mode, self._seconds)

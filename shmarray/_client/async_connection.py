@@ -6,12 +6,12 @@ import contextvars
 import math
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shmarray._client import Store, connection
 from shmarray._client.exchange import CONNECT, DONE, LAUNCH, PAUSE, SEND, Exchange
+from shmarray._client.turns import finish, turn
 from shmarray._os import File, tracking
 from shmarray._store import protocol
 
@@ -49,16 +49,9 @@ async def ask(
     return exchange.result(), files
 
 
-# A thousand tasks that find no daemon must not start a thousand, so they take turns. Each loop has its own lock.
-_starting: "weakref.WeakKeyDictionary[object, weakref.ref[asyncio.Lock]]" = weakref.WeakKeyDictionary()
-
-
 async def unless_daemon_runs(store: Store, start: Callable[..., object], *arguments: Any) -> bool:
     """Call `start` in a thread. False if another task has started the daemon meanwhile."""
-    reference = _starting.get(loop := asyncio.get_running_loop())
-    if (lock := None if reference is None else reference()) is None:
-        _starting[loop] = weakref.ref(lock := asyncio.Lock())
-    async with lock:
+    async with turn(store):
         if store.daemon_runs():
             return False
         await in_thread(start, *arguments)
@@ -69,12 +62,8 @@ async def _is_readable(fd: int, until: float) -> bool:
     loop = asyncio.get_running_loop()
     ready: asyncio.Future[bool] = loop.create_future()
 
-    def finish(result: bool) -> None:
-        if not ready.done():
-            ready.set_result(result)
-
-    loop.add_reader(fd, finish, True)
-    timer = loop.call_later(until - time.monotonic(), finish, False) if until < math.inf else None
+    loop.add_reader(fd, finish, ready, True)
+    timer = loop.call_later(until - time.monotonic(), finish, ready, False) if until < math.inf else None
     try:
         return await ready
     finally:

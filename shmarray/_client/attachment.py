@@ -1,6 +1,7 @@
 """Attaching an existing segment. If it is live, no request to the daemon is needed."""
 
 import contextlib
+import math
 import os
 
 from shmarray._client import Store, backings
@@ -82,19 +83,24 @@ async def await_name(
     build: list[File] | None = None,
 ) -> Mapping | None:
     """As `by_name`, for asyncio."""
-    from shmarray._client import async_connection
+    from shmarray._client import async_connection, turns
 
     if not store.daemon_runs() and store.directory is not None:
         await async_connection.unless_daemon_runs(store, supervised, store)
-    segment = resolve(store, store.directory, name)
-    if segment is not None and segment != other_than:
-        if (mapping := _without_daemon(store, segment, mode, False, name)) is not None:
-            return mapping
-    elif not until and build is None:
-        return None
     request = protocol.Find(name, until > 0, other_than, build is not None)
-    answer = await async_connection.ask(store, request, until=until, files=build)
-    return _adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
+    # A request that does not wait is answered at once, so its turn comes soon.
+    async with turns.turn(store, protocol.encode(request), until=until or math.inf) as line:
+        segment = resolve(store, store.opened(), name)
+        if segment is not None and segment != other_than:
+            if (mapping := _without_daemon(store, segment, mode, False, name)) is not None:
+                return mapping
+        elif not until and build is None:
+            return None
+        if line is None:
+            return None
+        answer = await async_connection.ask(store, request, until=until, files=build)
+        line.found = mapping = _adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
+        return mapping
 
 
 def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapping:

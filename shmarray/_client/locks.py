@@ -1,6 +1,7 @@
 """Owning a lock that the daemon has granted."""
 
 import functools
+import math
 import threading
 import time
 import weakref
@@ -57,6 +58,7 @@ def _release(files: list[File]) -> None:
 # What each thread owns or waits for. A green thread counts as one, and a signal handler as the thread that it is in.
 _claims: dict[tuple[object, ...], weakref.ref[Held | File]] = {}
 _clean_at = 64
+_AWAITED = "awaited by a task"
 fork.at(fork.Step.FORGET_LOCKS, _claims.clear)
 
 
@@ -88,6 +90,8 @@ def claim(lock: tuple[object, ...], owner: Held | File, complaint: str | None, t
 def acquire(held: Held, store: Store, kind: protocol.LockKind, name: str, until: float) -> bool:
     """Add a lock to `held`. False if it is still taken at `until`."""
     claim((store, kind, name), held, "this thread, or one of its tasks, already holds that lock")
+    if _is_open(_claims.get((threading.current_thread(), (store, kind, name, _AWAITED)))):
+        raise DeadlockError("a task of this thread waits for that lock; use `shmarray.aio.lock` here too")
     request = protocol.Lock(kind, name, wait=until > time.monotonic())
     return isinstance(ask(store, request, until=until, files=held.files)[0], protocol.Granted)
 
@@ -96,12 +100,16 @@ async def await_lock(held: Held, store: Store, kind: protocol.LockKind, name: st
     """As `acquire`, for the present asyncio task."""
     import asyncio
 
-    from shmarray._client import async_connection
+    from shmarray._client import async_connection, turns
 
     claim((store, kind, name), held, "this task already holds that lock", asyncio.current_task())
     request = protocol.Lock(kind, name, wait=until > time.monotonic())
-    if not isinstance((await async_connection.ask(store, request, until=until, files=held.files))[0], protocol.Granted):
-        return False
-    # A blocking call for it on this thread would stop the task that has it.
-    claim((store, kind, name), held, None)
-    return True
+    async with turns.turn(store, protocol.encode(request), until=until if request.wait else math.inf) as line:
+        if line is None:
+            return False
+        # A blocking call for the lock on this thread would stop the task that is ahead of it, or has the lock.
+        claim((store, kind, name, _AWAITED), held, None)
+        reply = (await async_connection.ask(store, request, until=until, files=held.files))[0]
+    if isinstance(reply, protocol.Granted):
+        claim((store, kind, name), held, None)
+    return isinstance(reply, protocol.Granted)

@@ -79,6 +79,22 @@ async def await_or_build(request: Request, factory: Callable[[], object]) -> Any
             if not is_awaitable:
                 held.release()
 
+    async def in_a_thread(make: Callable[[], object]) -> tuple[bool, Any]:
+        thread = in_thread(build, make)
+        try:
+            return await asyncio.shield(thread)
+        except asyncio.CancelledError:
+            thread.add_done_callback(abandon)
+            raise
+        finally:
+            # An exception's traceback would otherwise be in a cycle with it.
+            del thread
+
+    def abandon(thread: "asyncio.Future[tuple[bool, Any]]") -> None:
+        held.release()
+        if thread.exception() is None and inspect.iscoroutine(result := thread.result()[1]):
+            result.close()
+
     try:
         request.claim(held, asyncio.current_task())
         while (found := await attachment.await_name(store, name, mode, until, outdated, held.files)) is not None:
@@ -91,12 +107,14 @@ async def await_or_build(request: Request, factory: Callable[[], object]) -> Any
         is_published, result = False, factory() if inspect.iscoroutinefunction(factory) else None
         if result is None:
             owned.clear()
-            is_published, result = await in_thread(build, factory)
+            is_published, result = await in_a_thread(factory)
         if not is_published:
             owned[:] = [held]
+            # A blocking call for this name would stop the coroutine.
+            locks.claim((store, "build", name), held, None)
             made = [await result]
             owned.clear()
-            result = (await in_thread(build, made.pop))[1]
+            result = (await in_a_thread(made.pop))[1]
         return result
     finally:
         if owned:

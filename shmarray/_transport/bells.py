@@ -7,12 +7,10 @@ Every ring wakes every waiter, so none depends on another that may be killed.
 import _socket
 import contextlib
 import functools
-import math
 import os
 import select
 import time
 from collections.abc import Callable
-from typing import Any
 
 from shmarray._client import Mapping
 from shmarray._os import fork, futex, native, sockets
@@ -41,21 +39,20 @@ class Bell:
         finally:
             self._stop_listening(notify)
 
-    async def await_ring(self, seen: int, until: float = math.inf) -> None:
+    async def await_ring(self, seen: int) -> None:
         """As `wait`, for asyncio."""
         import asyncio
 
+        from shmarray._client.turns import finish
+
         loop = asyncio.get_running_loop()
         rung = loop.create_future()
-        notify = functools.partial(loop.call_soon_threadsafe, _finish, rung)
-        timer = loop.call_later(until - time.monotonic(), _finish, rung) if until < math.inf else None
+        notify = functools.partial(loop.call_soon_threadsafe, finish, rung, True)
         try:
             self._listen(notify, seen)
             await rung
         finally:
             self._stop_listening(notify)
-            if timer is not None:
-                timer.cancel()
 
     def _listen(self, notify: Callable[[], object], seen: int) -> None:
         with fork.guard:
@@ -89,8 +86,3 @@ class Bell:
                     self._listening_in = 0
                     return
             futex.wait(self._address, count)
-
-
-def _finish(future: Any) -> None:
-    if not future.done():
-        future.set_result(None)

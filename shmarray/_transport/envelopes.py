@@ -99,7 +99,7 @@ class Parcel:
     _references: "_References | None" = None
 
     def __init__(self, packed: packing.Packed, ring: Ring, pool: Pool, checks_sources: bool = False) -> None:
-        arrays, pickled = packed.leaves, packed.pickle
+        self.packed, arrays, pickled = packed, packed.leaves, packed.pickle
         if pickled is None and not checks_sources and self._is_one_slot(packed.type, arrays[0], pool):
             return
         if pickled is not None and len(pickled) >= SMALLEST:

@@ -23,7 +23,7 @@ from shmarray._transport.stream_slots import Mapped, Pool, lease_for
 
 _NOTHING = object()
 # How long a task sleeps before it tries a taken lock again.
-_PAUSE = 0.002
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
 
 
 class Sender:
@@ -36,11 +36,14 @@ class Sender:
     def send(self, obj: object, until: float) -> None:
         """Raises `queue.Full` at the monotonic time `until`."""
         ring, bell, has_waited = self._ring, self._ring.room_bell, False
-        message: list[Any] = [envelopes.pack(obj, ring.is_topic)]
+        packed = envelopes.pack(obj, ring.is_topic)
+        if not until and ring.is_full():
+            raise queue.Full
+        parcel = [packed if isinstance(packed, bytes) else Parcel(packed, ring, self._pool)]
         try:
             while True:
                 seen = bell.count[0]
-                if self._try(message, until):
+                if self._try(parcel, until):
                     return
                 self._before_waiting(has_waited)
                 if time.monotonic() >= until:
@@ -49,52 +52,56 @@ class Sender:
                 bell.wait(seen, until)
         except Busy:
             raise queue.Full from None
+        finally:
+            self._put_back(parcel)
 
     async def asend(self, obj: object) -> None:
         import asyncio
 
-        # Other tasks get a turn even if there is always room.
-        await asyncio.sleep(0)
-        ring, bell, has_waited = self._ring, self._ring.room_bell, False
-        message: list[Any] = [envelopes.pack(obj, ring.is_topic)]
-        while True:
-            seen = bell.count[0]
-            try:
-                if self._try(message, BRIEFLY):
-                    return
-            except Busy:
-                await asyncio.sleep(_PAUSE)
-                continue
-            self._before_waiting(has_waited)
-            has_waited = True
-            await bell.await_ring(seen)
+        from shmarray._client.turns import turn
+
+        ring, bell, has_waited, pause = self._ring, self._ring.room_bell, False, _FIRST_PAUSE
+        packed = envelopes.pack(obj, ring.is_topic)
+        parcel = [packed if isinstance(packed, bytes) else Parcel(packed, ring, self._pool)]
+        try:
+            async with turn(id(self)):
+                # Other tasks run even if there is always room.
+                await asyncio.sleep(0)
+                while True:
+                    seen = bell.count[0]
+                    try:
+                        if self._try(parcel, BRIEFLY):
+                            return
+                    except Busy:
+                        await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+                        continue
+                    self._before_waiting(has_waited)
+                    has_waited = True
+                    await bell.await_ring(seen)
+        finally:
+            self._put_back(parcel)
 
     def _before_waiting(self, has_waited: bool) -> None:
         if not has_waited:
             # In case the writer that filled the stream was killed before it rang.
             self._ring.record_bell.ring()
 
-    def _try(self, message: list[Any], until: float) -> bool:
-        """`message` has the packed object, and then its parcel once that is made."""
-        ring, packed = self._ring, message[0]
-        if type(packed) is bytes:
-            return ring.append(packed, "", None, until)
-        if len(message) == 1:
-            # Copied only when there is room, so that a waiting writer has no slot.
-            if ring.waits and ring.is_full():
-                return False
-            message.append(Parcel(packed, ring, self._pool))
-        parcel = message[1]
+    def _try(self, parcels: list[bytes | Parcel], until: float) -> bool:
+        """The list has one parcel, which this may replace."""
+        ring, (parcel,) = self._ring, parcels
+        if isinstance(parcel, bytes):
+            return ring.append(parcel, "", None, until)
         try:
-            is_added = ring.append(parcel.body, parcel.holds, parcel.slot, until)
+            return ring.append(parcel.body, parcel.holds, parcel.slot, until)
         except NotFoundError:
             # A slot or an array was overflow memory, and has left the store with a daemon that died.
             self._pool.clear()
-            message[1] = parcel = Parcel(packed, ring, self._pool, checks_sources=True)
-            is_added = ring.append(parcel.body, parcel.holds, parcel.slot, until)
-        if is_added and parcel.slot is not None and not parcel.is_loan:
+            parcels[0] = parcel = Parcel(parcel.packed, ring, self._pool, checks_sources=True)
+            return ring.append(parcel.body, parcel.holds, parcel.slot, until)
+
+    def _put_back(self, parcels: list[bytes | Parcel]) -> None:
+        if not isinstance(parcel := parcels.pop(), bytes) and parcel.slot is not None and not parcel.is_loan:
             self._pool.put_back(parcel.slot)
-        return is_added
 
 
 class Receiver:
@@ -122,20 +129,23 @@ class Receiver:
         """Nothing is awaited once a message is claimed, so cancelling loses none."""
         import asyncio
 
-        # Other tasks get a turn even if there is always a message.
-        await asyncio.sleep(0)
-        bell, has_waited = self.ring.record_bell, False
-        while True:
-            seen = bell.count[0]
-            try:
-                if (obj := self._try(BRIEFLY)) is not _NOTHING:
-                    return obj
-            except Busy:
-                await asyncio.sleep(_PAUSE)
-                continue
-            self._before_waiting(has_waited)
-            has_waited = True
-            await bell.await_ring(seen)
+        from shmarray._client.turns import turn
+
+        bell, has_waited, pause = self.ring.record_bell, False, _FIRST_PAUSE
+        async with turn(id(self)):
+            # Other tasks run even if there is always a message.
+            await asyncio.sleep(0)
+            while True:
+                seen = bell.count[0]
+                try:
+                    if (obj := self._try(BRIEFLY)) is not _NOTHING:
+                        return obj
+                except Busy:
+                    await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+                    continue
+                self._before_waiting(has_waited)
+                has_waited = True
+                await bell.await_ring(seen)
 
     def _before_waiting(self, has_waited: bool) -> None:
         if self.ring.waits and not has_waited:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.support import entries, frozen, kill_daemon, stop_daemon, wait_until
+from tests.support import FEW_DESCRIPTORS, entries, frozen, kill_daemon, python, stop_daemon, wait_until
 
 
 def in_a_loop(test):
@@ -187,3 +187,57 @@ async def test_a_thread_that_has_begun_to_build_finishes_for_the_others():
     await cancel(builder)
     go.set()
     assert (await waiter)[0] == 1
+
+
+@in_a_loop
+async def test_a_call_that_is_cancelled_before_its_coroutine_starts_leaves_no_lock():
+    begun, go = threading.Event(), threading.Event()
+    builder = asyncio.ensure_future(sa.aio.get_or_create("x", lambda: (begun.set(), go.wait(), asyncio.sleep(0))[2]))
+    await asyncio.to_thread(begun.wait)
+    await cancel(builder)
+    go.set()
+    assert (await sa.aio.get_or_create("x", lambda: np.ones(1), timeout=60))[0] == 1
+
+
+@in_a_loop
+async def test_a_waiting_aput_has_taken_its_snapshot():
+    q, message = sa.Queue(1), {"number": 0, "data": np.zeros(100_000)}
+    q.put(None)
+    waiting = await started(q.aput(message))
+    message["number"] = message["data"][:] = 1
+    assert (q.get(), await waiting) == (None, None)
+    assert (found := q.get())["number"] == found["data"].sum() == 0
+
+
+def test_thousands_of_tasks_wait_with_few_descriptors():
+    code = """
+        import asyncio
+
+        async def count(counter):
+            async with sa.aio.lock(counter):
+                counter += 1
+
+        async def main():
+            waits = asyncio.gather(*(sa.aio.attach("x", timeout=60) for _ in range(1000)))
+            await asyncio.gather(*(sa.aio.get_or_create("x", lambda: np.zeros(1)) for _ in range(1000)))
+            found = await waits
+            await asyncio.gather(*map(count, found))
+            print(found[0][0])
+
+        asyncio.run(main(), debug=False)
+    """
+    assert python(code, wrapper=FEW_DESCRIPTORS) == "1000.0"
+
+
+@in_a_loop
+async def test_a_blocking_call_that_would_stop_the_task_ahead_of_it_is_refused(peer):
+    async def factory():
+        return sa.get_or_create("x", int)
+
+    with pytest.raises(RuntimeError, match="asked for 'x'"):
+        await sa.aio.get_or_create("x", factory)
+    peer("held = sa.lock('x'); held.__enter__()")
+    waiting = await started(sa.aio.lock("x").__aenter__())
+    with pytest.raises(RuntimeError, match="a task of this thread waits"), sa.lock("x"):
+        pass
+    await cancel(waiting)

@@ -33,3 +33,27 @@ def test_it_waits_for_the_first_value_and_can_be_pickled(peer):
     message = peer("__import__('pickle').dumps(follower)")
     pickle.loads(message).get()[0] = 1
     assert len(message) < 300 and np.sum(held) == 1
+
+
+class Replacing:
+    """While a follower unpickles it, the name is replaced again and that follower is asked, as by another thread."""
+
+    follower, newest = None, None
+
+    def __init__(self):
+        self.data = np.zeros(1)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if follower := Replacing.follower:
+            Replacing.follower, _held = None, sa.share([np.ones(1)], name="model", replace=True)
+            Replacing.newest = follower.get()
+
+
+def test_a_slow_get_never_puts_an_older_value_back():
+    held = [sa.zeros(1, name="model")]
+    follower = sa.follow("model")
+    held.append(sa.share(Replacing(), name="model", replace=True))
+    Replacing.follower = follower
+    assert follower.get() is follower.get() is Replacing.newest
+    Replacing.newest = None
