@@ -29,11 +29,7 @@ def reopen(memory: Open, mode: str) -> File:
 
 def forget(directory: Directory) -> int:
     """Remove every trace of the memfds of a daemon that is gone or going, and return how many segments it had."""
-    lost = {
-        segment
-        for segment in directory.entries(SEGMENTS)
-        if not os.stat(f"segments/{segment}", dir_fd=directory.fd).st_size
-    }
+    lost = set(filter(directory.is_placeholder, directory.entries(SEGMENTS)))
     if not lost:
         return 0
     links = {entry: holds.parse(entry) for entry in directory.entries(HOLDS)}

@@ -23,10 +23,6 @@ _LARGEST_DEFAULT_SPAN = 64 << 30
 _LARGEST_STEP = 16 << 20
 
 
-def default_span() -> int:
-    return min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN)
-
-
 class Growing:
     """It is made from `header`, which is the only array of it that a pickle has."""
 
@@ -44,7 +40,7 @@ class Growing:
 
     @classmethod
     def create(cls, store: Store, capacity: int, span: int | None = None, *, adopts: bool = False) -> "Growing":
-        span = span or max(default_span(), 2 * capacity)
+        span = span or max(min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN), 2 * capacity)
         entry = layout.packed_entry((_HEADER // 8,), np.dtype(np.uint64), False)
         descriptor = describe_bytes(memory.round_up(span, memory.HUGE_PAGE))
         descriptor.arrays, descriptor.nbytes, descriptor.grows, descriptor.adopts = [entry], _HEADER, True, adopts

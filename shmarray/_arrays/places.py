@@ -93,9 +93,9 @@ def locate(array: Array) -> Place | None:
 
 
 def locate_unmodified(array: Array) -> Place | None:
-    """As `locate`, but None for a copy-on-write array whose bytes are no longer the store's."""
+    """As `locate`, but None if this process has written to its private view of the bytes."""
     place = locate(array)
-    if place is not None and place.memory.mode == "c":
+    if place is not None and place.memory.mode != "r+":
         low, high = layout.extent(array.shape, array.strides, array.itemsize)
         if place.memory.was_modified(place.memory.address + place.offset + low, high - low):
             return None

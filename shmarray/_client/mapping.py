@@ -74,7 +74,10 @@ class Mapping(mmap.mmap):
 
     def was_modified(self, address: int, size: int) -> bool:
         """Whether this process sees other bytes there than the store has."""
-        return self.mode == "c" and size > 0 and procfs.has_private_pages(address, size)
+        if self.mode == "r+" or not size or self.backing.device is not None:
+            return False
+        # A write in mode "r" is rare, so where the kernel will not say, we take it that there was none.
+        return procfs.has_private_pages(address, size, if_unknown=self.mode == "c")
 
     def has_stray_write(self) -> bool:
         """For mode "r": whether a library such as torch has ignored the read-only flag, and so made a page private."""

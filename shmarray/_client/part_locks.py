@@ -20,6 +20,7 @@ BRIEFLY = -1.0
 # A lock is held for microseconds, so even a caller that asked not to wait gives its owner this long.
 _PATIENCE = 1.0
 _SPINS = 20
+_MOST_IDLE = 2
 _LONGEST_PAUSE = 0.02
 
 
@@ -33,7 +34,7 @@ class PartLocks:
     def __init__(self, mapping: Mapping) -> None:
         self._store, self._segment = mapping.store, mapping.id
         # Each call takes a file to itself, because a lock does not exclude the threads that share its file.
-        self.idle: list[File] = []
+        self._idle: list[File] = []
 
     def hold(self, part: int) -> File:
         """Wait for the lock with no timeout, and return a file that has it until it is closed, as a `with` does."""
@@ -48,7 +49,7 @@ class PartLocks:
 
     def is_taken(self, part: int) -> bool:
         kind = locks.probe((file := self.take_file()).fileno(), 1 + part)
-        self.idle.append(file)
+        self.put_back(file)
         return kind == locks.EXCLUSIVE
 
     def wait_until_free(self, part: int, until: float) -> None:
@@ -92,10 +93,14 @@ class PartLocks:
                 raise left_the_store(self._store) from None
         return file
 
+    def put_back(self, file: File) -> None:
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append(file)
+
     def take_file(self) -> File:
         fork.notice()
         try:
-            while not tracking.is_ours(file := self.idle.pop()):
+            while not tracking.is_ours(file := self._idle.pop()):
                 tracking.close(file)
         except IndexError:
             return self.open()
@@ -129,7 +134,7 @@ class ShortLock:
             file.close()
             self._users.pop(file, None)
             raise
-        self._files.idle.append(file)
+        self._files.put_back(file)
         return result
 
     def _wait(self, file: File, until: float) -> None:

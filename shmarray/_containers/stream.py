@@ -26,7 +26,8 @@ def deadline(block: bool, timeout: float | None) -> float:
     if timeout is None:
         return math.inf
     # As in `multiprocessing`, a time that has passed already is no error.
-    return time.monotonic() + arguments.timeout_seconds(max(timeout, 0))
+    is_past = isinstance(timeout, int | float) and timeout < 0
+    return time.monotonic() + arguments.timeout_seconds(0 if is_past else timeout)
 
 
 def _checked(shape: Any, dtype: Any) -> tuple[tuple[int, ...], dtypes.DType]:

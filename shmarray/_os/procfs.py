@@ -92,14 +92,14 @@ def mappers(identities: Iterable[bytes]) -> dict[bytes, list[int]]:
     return found
 
 
-def has_private_pages(address: int, size: int) -> bool:
-    """Whether a copy-on-write range was written to. True also when the kernel will not say."""
+def has_private_pages(address: int, size: int, *, if_unknown: bool = True) -> bool:
+    """Whether a copy-on-write range was written to. Not every kernel will say."""
     try:
         with contextlib.suppress(OSError):
             return _scan_for_private_page(address, size)
         return any(flags.translate(None, _UNCOPIED) for flags in _page_flags(address, size))
     except OSError:
-        return True
+        return if_unknown
 
 
 def _scan_for_private_page(address: int, size: int) -> bool:

@@ -96,6 +96,13 @@ class Directory:
     def has(self, entry: str) -> bool:
         return os.access(entry, os.F_OK, dir_fd=self.fd, effective_ids=True)
 
+    def is_placeholder(self, segment: str) -> bool:
+        """Whether the segment's memory is the daemon's, or has gone with one."""
+        try:
+            return not os.stat(f"segments/{segment}", dir_fd=self.fd).st_size
+        except FileNotFoundError:
+            return True
+
     def resolve(self, name: str) -> str | None:
         """The id that `name` points at, live or not."""
         try:

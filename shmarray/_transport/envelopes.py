@@ -30,7 +30,7 @@ from shmarray._store import holds
 from shmarray._store.descriptor import ARRAY, ArrayEntry
 from shmarray._transport import slots
 from shmarray._transport.ring import Ring
-from shmarray._transport.slots import EXPORTED, SMALLEST, Lease, Slot
+from shmarray._transport.slots import EXPORTED, SMALLEST, WRITER, Lease, Slot
 from shmarray._transport.stream_slots import Mapped, Pool
 
 _MOST_IN_ENVELOPE = 2 * SMALLEST
@@ -203,7 +203,11 @@ class _References:
             return None
         value, memory, offset = place
         is_slot = memory.export_flag is not None and value is memory
-        if not is_slot or (lease := _lease_under(array)) is None or lease.hops >= _MOST_HOPS:
+        lease = _lease_under(array) if is_slot else None
+        # A small array that was received is always copied, whether it came in the envelope or in the slot.
+        if lease is not None and lease.reader != WRITER and array.nbytes < SMALLEST:
+            return None
+        if lease is None or lease.hops >= _MOST_HOPS:
             memory.note_export()
         elif not (lease.slot.flags[EXPORTED] and lease.slot.mapping.id == memory.id):
             self.borrowed[id(lease)] = lease

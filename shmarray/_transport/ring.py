@@ -18,7 +18,7 @@ import os
 from typing import NamedTuple
 
 from shmarray._arrays import Array
-from shmarray._arrays.growing import Growing, default_span
+from shmarray._arrays.growing import Growing
 from shmarray._client import Store, attachment, creation, mapping as mappings
 from shmarray._client.part_locks import BRIEFLY, Busy, ShortLock
 from shmarray._errors import Error, StoreFullError
@@ -51,7 +51,6 @@ _WRITERS, _CURSOR_LOCKS = 0, 1
 _SMALLEST, _LARGEST_AT_FIRST = 64 << 10, 256 << 10
 # A smaller ring is not made smaller still, so that steady use needs no daemon.
 _SHRINKS_TO = 4 << 20
-_SMALLEST_SPAN = 16 << 20
 
 
 class Rules(NamedTuple):
@@ -68,7 +67,7 @@ Record = tuple[int, int, bytes, bytes]
 def create(store: Store, rules: Rules) -> Array:
     """A new ring's header."""
     size = min(max(1 << (rules.maxsize << 14).bit_length(), _SMALLEST), _LARGEST_AT_FIRST)
-    growing = Growing.create(store, _RECORDS + size, _span(store), adopts=True)
+    growing = Growing.create(store, _RECORDS + size, adopts=True)
     words = growing.bytes.data[:_RECORDS].cast("Q")
     # Position 0 is left out, since a cursor of 0 is unused.
     words[_TAIL] = words[_OLDEST] = words[_RELEASED] = _STEP
@@ -76,16 +75,6 @@ def create(store: Store, rules: Rules) -> Array:
     if not rules.is_topic:
         words[_CURSORS // 8] = _STEP
     return growing.header
-
-
-def _span(store: Store) -> int:
-    """The daemon puts it in /dev/shm, where it outlives the daemon, only if a quarter of this is free there."""
-    try:
-        space = os.statvfs(os.path.dirname(store.path))
-    except OSError:
-        return default_span()
-    free = space.f_bavail * space.f_frsize
-    return min(2 * free, default_span()) if free >= _SMALLEST_SPAN else default_span()
 
 
 def _shut_down() -> ShutDownError:
@@ -106,6 +95,8 @@ class Ring:
         self._records = start + _RECORDS
         # Most of it is not committed.
         self._record_words = memoryview(self._mapping)[self._records : start + growing.span].cast("Q")
+        directory = self.store.opened()
+        self._is_overflow = directory is None or directory.is_placeholder(self.id)
         self._writers = ShortLock(self._locks, _WRITERS)
         self.record_bell = Bell(self._mapping, start + _RECORD_BELL)
         self.room_bell = Bell(self._mapping, start + _ROOM_BELL)
@@ -117,6 +108,8 @@ class Ring:
         """False if it is full. `slot` learns the record's position."""
         # A dead daemon's overflow memory looks usable until the next daemon has started.
         directory, added = attachment.supervised(self.store) if links else None, True
+        if directory is not None and self._is_overflow and not directory.has(f"segments/{self.id}"):
+            raise creation.left_the_store(self.store)
         try:
             added = self._writers.call(until, self._append, body, links, slot, directory)
         finally:
@@ -187,13 +180,14 @@ class Ring:
         old, new = 1 << (layout & 0xFF), 1 << (needed - 1).bit_length()
         if new < old:
             new = max(2 * new, _SHRINKS_TO)
-        elif _RECORDS + new > self._growing.span:
-            raise StoreFullError(
-                f"the unread small messages have reached {sizes.show(old)}, which is all that this stream can hold. "
-                "Give it a `maxsize`, or enlarge /dev/shm"
-            )
         else:
-            self._growing.reserve(_RECORDS + new, exactly=True)
+            try:
+                self._growing.reserve(_RECORDS + new, exactly=True)
+            except StoreFullError as error:
+                raise StoreFullError(
+                    f"this stream's unread small messages fill {sizes.show(old)}, and that memory cannot be doubled. "
+                    f"Read them, or give the stream a smaller `maxsize`. The cause: {error}"
+                ) from None
         changed = (layout >> 8) + 1 << 8 | new.bit_length() - 1
         for position in range(start, words[_TAIL] + _STEP, _SHRINKS_TO):
             length = min(_SHRINKS_TO, words[_TAIL] + _STEP - position)

@@ -357,3 +357,11 @@ def test_in_default_docker_the_daemons_death_loses_only_the_messages_that_had_ov
     with pytest.raises(PeerError, match="a message was lost"):
         second("sa.attach('q').get().size")
     assert second("[int(sa.attach('q').get().sum()) for _ in range(2)]") == [MIB, 100 * MIB]
+
+
+def test_a_queue_that_is_made_in_a_nearly_full_dev_shm_outlives_the_daemon(container):
+    first, second = container(DOCKER)
+    first(f"a = [sa.ones({MIB}, 'u1') for _ in range(70)], sa.Queue(8, name='q')")
+    first("kill_daemon()")
+    first("a[1].put(np.ones(3000))")
+    assert second("float(sa.attach('q').get().sum())") == 3000

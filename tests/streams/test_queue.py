@@ -348,3 +348,11 @@ def test_it_works_after_its_descriptors_are_closed_and_with_no_daemon():
     python(f"q = sa.attach('q'); q.put(1); os.closerange(4, 999); os.open('/', 0); q.put(np.ones({LARGE}))")
     stop_daemon()
     assert q.get() == 1 and q.get().sum() == LARGE and len(entries("holds")) == 1
+
+
+def test_small_arrays_are_passed_on_as_snapshots_wherever_they_arrived():
+    (q := sa.Queue()).put([np.zeros(1000) for _ in range(10)])
+    q.put(arrays := q.get())
+    for array in arrays:
+        array += 1
+    assert not np.any(q.get())

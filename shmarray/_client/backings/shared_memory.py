@@ -35,7 +35,8 @@ class SharedMemory(Backing):
     ) -> Draft:
         committed = memory.PAGE if descriptor.grows else descriptor.size
         if descriptor.grows:
-            request.charge, request.reusable = 2 * memory.PAGE, 0
+            # One that holds other segments, as a stream's ring does, would take them with it if it were lost.
+            request.charge, request.reusable, request.must_last = 2 * memory.PAGE, 0, descriptor.adopts
         elif committed >= protocol.SMALLEST_REUSED:
             request.cgroup = limits.cgroup_identity()
         while True:
