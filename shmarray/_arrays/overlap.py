@@ -46,8 +46,6 @@ def groups(ranges: Sequence[Range]) -> Iterator[tuple[Range, list[int]]]:
 
 def find_spans(arrays: dict[int, Array]) -> dict[int, Span]:
     """By index, the span of each array that takes less room in one. Empty unless that saves more than a page."""
-    if all(array.base is None for array in arrays.values()):
-        return {}
     indices, spans = list(arrays), []
     for (start, stop), members in groups(list(map(layout.byte_range, arrays.values()))):
         views = {indices[member]: arrays[indices[member]] for member in members}

@@ -136,14 +136,15 @@ def _check_object(obj: Any, type_name: str, leaves: list[Array], naming: Naming,
 def _keys_of(obj: Any) -> tuple[str | int, ...] | None:
     if (keys := ADAPTERS[type(obj)].keys(obj)) is None:
         return None
-    return tuple(
-        int(key) if _is_small_integer(key) else str(key).encode(errors="backslashreplace").decode()
-        for key in itertools.islice(keys, _MOST_KEYS)
-    )
+    return tuple(map(_as_stored_key, itertools.islice(keys, _MOST_KEYS)))
 
 
-def _is_small_integer(key: Any) -> bool:
-    return isinstance(key, int | np.integer) and not isinstance(key, bool) and int(key).bit_length() < 64
+def _as_stored_key(key: Any) -> str | int:
+    if type(key) is str and key.isascii():
+        return key
+    if isinstance(key, int | np.integer) and not isinstance(key, bool) and int(key).bit_length() < 64:
+        return int(key)
+    return str(key).encode(errors="backslashreplace").decode()
 
 
 def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | None], naming: Naming) -> Table:
@@ -161,8 +162,10 @@ def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | No
             for leaf, place in zip(leaves, found, strict=True)
         ]
     new = [index for index, place in enumerate(found) if place is None]
-    on_host = {i: leaves[i] for i in new if targets[i] is device_of(leaves[i]) is None and leaves[i].size}
-    spans = {} if finder.copy else _find_spans(on_host, packed)
+    spans = {}
+    if not finder.copy and any(leaf.base is not None for leaf in leaves):
+        on_host = {i: leaves[i] for i in new if targets[i] is device_of(leaves[i]) is None and leaves[i].size}
+        spans = _find_spans(on_host, packed)
 
     def add(table: Table, index: int) -> None:
         table.add_view(spans[index], index) if index in spans else table.add(leaves[index])

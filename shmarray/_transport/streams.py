@@ -37,13 +37,14 @@ class Sender:
         """Raises `queue.Full` at the monotonic time `until`."""
         ring, bell, has_waited = self._ring, self._ring.room_bell, False
         packed = envelopes.pack(obj, ring.is_topic)
-        if not until and ring.is_full():
-            raise queue.Full
-        parcel = [packed if isinstance(packed, bytes) else Parcel(packed, ring, self._pool)]
+        parcel: list[bytes | Parcel] = [packed] if isinstance(packed, bytes) else []
         try:
             while True:
                 seen = bell.count[0]
-                if self._try(parcel, until):
+                # Copied only when there is room, so that a waiting writer has no slot.
+                if not parcel and not isinstance(packed, bytes) and not ring.is_full():
+                    parcel.append(Parcel(packed, ring, self._pool))
+                if parcel and self._try(parcel, until):
                     return
                 self._before_waiting(has_waited)
                 if time.monotonic() >= until:
@@ -62,6 +63,7 @@ class Sender:
 
         ring, bell, has_waited, pause = self._ring, self._ring.room_bell, False, _FIRST_PAUSE
         packed = envelopes.pack(obj, ring.is_topic)
+        # Copied at once, since other tasks may change the object during a wait.
         parcel = [packed if isinstance(packed, bytes) else Parcel(packed, ring, self._pool)]
         try:
             async with turn(id(self)):
@@ -100,7 +102,12 @@ class Sender:
             return ring.append(parcel.body, parcel.holds, parcel.slot, until)
 
     def _put_back(self, parcels: list[bytes | Parcel]) -> None:
-        if not isinstance(parcel := parcels.pop(), bytes) and parcel.slot is not None and not parcel.is_loan:
+        if (
+            parcels
+            and not isinstance(parcel := parcels.pop(), bytes)
+            and parcel.slot is not None
+            and not parcel.is_loan
+        ):
             self._pool.put_back(parcel.slot)
 
 
