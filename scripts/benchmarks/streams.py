@@ -20,6 +20,8 @@ from benchmarks.harness import GIB, MIB, race, report, timed
 
 CONTEXT = multiprocessing.get_context("fork")
 IN_FLIGHT = 2
+# Messages at the start of a stream that are not timed, since the other contenders' turns have left it idle.
+SETTLING = 6
 FRAME = 32 * 3 * 224 * 224 * 4
 
 
@@ -178,11 +180,12 @@ def repeat(count, step):
     return work
 
 
-def after(start, count, step):
+def after(start, count, step, untimed=0):
     """A contender that reports the seconds for one step."""
 
     def measure():
         start()
+        repeat(untimed, step)()
         return timed(step, count)()
 
     return measure
@@ -194,9 +197,9 @@ def stream(nbytes, count, every=None):
     with contextlib.ExitStack() as stack:
         for label, channel in every.items():
             stack.callback(channel.close)
-            produce = repeat(count, lambda channel=channel: channel.send(source))
+            produce = repeat(SETTLING + count, lambda channel=channel: channel.send(source))
             start = stack.enter_context(child(produce, channel.open_sender, channel.close))
-            contenders[label] = after(start, count, lambda channel=channel: channel.receive(touch))
+            contenders[label] = after(start, count, lambda channel=channel: channel.receive(touch), SETTLING)
         for channel in every.values():
             channel.open_receiver()
         return race({**contenders, "limit": timed(lambda: np.copyto(warm, source), count)}, 7)
