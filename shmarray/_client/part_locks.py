@@ -1,5 +1,6 @@
 """Locks on numbered parts of a held segment. They need no daemon, and the kernel releases those of a killed owner."""
 
+import collections
 import math
 import os
 import threading
@@ -34,7 +35,7 @@ class PartLocks:
     def __init__(self, mapping: Mapping) -> None:
         self._store, self._segment = mapping.store, mapping.id
         # Each call takes a file to itself, because a lock does not exclude the threads that share its file.
-        self._idle: list[File] = []
+        self.idle: collections.deque[File] = collections.deque(maxlen=_MOST_IDLE)
 
     def hold(self, part: int) -> File:
         """Wait for the lock with no timeout, and return a file that has it until it is closed, as a `with` does."""
@@ -48,8 +49,9 @@ class PartLocks:
             raise
 
     def is_taken(self, part: int) -> bool:
-        kind = locks.probe((file := self.take_file()).fileno(), 1 + part)
-        self.put_back(file)
+        file = tracking.take_ours(self.idle) or self.open()
+        kind = locks.probe(file.fileno(), 1 + part)
+        self.idle.append(file)
         return kind == locks.EXCLUSIVE
 
     def wait_until_free(self, part: int, until: float) -> None:
@@ -93,25 +95,12 @@ class PartLocks:
                 raise left_the_store(self._store) from None
         return file
 
-    def put_back(self, file: File) -> None:
-        if len(self._idle) < _MOST_IDLE:
-            self._idle.append(file)
-
-    def take_file(self) -> File:
-        fork.notice()
-        try:
-            while not tracking.is_ours(file := self._idle.pop()):
-                tracking.close(file)
-        except IndexError:
-            return self.open()
-        return file
-
 
 class ShortLock:
     """One of those locks, for work that takes microseconds and is done very often."""
 
     def __init__(self, files: PartLocks, part: int) -> None:
-        self._files, self._byte = files, 1 + part
+        self._files, self._idle, self._byte = files, files.idle, 1 + part
         self._command, self._lock = locks.setter(locks.EXCLUSIVE, self._byte)
         self._unlock = locks.setter(locks.NONE, self._byte)[1]
         # For each file that has the lock or waits for it, its thread.
@@ -119,7 +108,7 @@ class ShortLock:
 
     def call(self, until: float, action: Callable[..., T], *arguments: Any) -> T:
         """Run `action` with the lock. Raises `Busy` if that is still taken at the monotonic time `until`."""
-        file = self._files.take_file()
+        file = tracking.take_ours(self._idle) or self._files.open()
         try:
             self._users[file] = threading.get_ident()
             try:
@@ -134,7 +123,7 @@ class ShortLock:
             file.close()
             self._users.pop(file, None)
             raise
-        self._files.put_back(file)
+        self._idle.append(file)
         return result
 
     def _wait(self, file: File, until: float) -> None:

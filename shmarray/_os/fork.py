@@ -29,7 +29,8 @@ class Step(enum.Enum):
 guard = native.RLock()
 
 _actions: dict[Step, list[Action]] = {step: [] for step in Step}
-_pid = os.getpid()
+# The process for which the child's steps have last run.
+pid = os.getpid()
 
 
 def at(step: Step, action: Action) -> None:
@@ -38,9 +39,9 @@ def at(step: Step, action: Action) -> None:
 
 def notice() -> None:
     """Run the child's steps if C code has forked without telling Python, as uWSGI does."""
-    if os.getpid() != _pid:
+    if os.getpid() != pid:
         with guard:
-            if os.getpid() != _pid:
+            if os.getpid() != pid:
                 _start_child()
 
 
@@ -50,11 +51,11 @@ def _prepare() -> None:
 
 
 def _start_child() -> None:
-    global _pid
+    global pid
     for step in list(Step)[1:]:
         for action in _actions[step]:
             action()
-    _pid = os.getpid()
+    pid = os.getpid()
 
 
 # Python runs `before` hooks in reverse. The guard has hooks of its own, in C, so that Ctrl-C cannot unbalance it.

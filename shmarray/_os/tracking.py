@@ -10,13 +10,15 @@ import atexit
 import contextlib
 import ctypes
 import fcntl
+import os
 import posix
 import weakref
+from collections.abc import MutableSequence
 from typing import Any
 
 from shmarray._os import fork
 
-_MARK = 61
+_MARK, _GET_MARK = 61, fcntl.F_GETSIG
 # Keyed by descriptor, which bounds it without weakref callbacks: those would swallow a Ctrl-C.
 _tracked: dict[int, weakref.ref[Any]] = {}
 _abandoned_ids: set[int] = set()
@@ -37,6 +39,25 @@ def is_ours(file: Any) -> bool:
         return _tracked[fd := file.fileno()]() is file and fcntl.fcntl(fd, fcntl.F_GETSIG) == _MARK
     except (KeyError, ValueError, OSError):
         return False
+
+
+def take_ours(idle: MutableSequence[Any]) -> Any:
+    """Take a file out of a list of tracked ones. None unless there is one that is still ours, in this process.
+
+    It does the work of `fork.notice` and `is_ours` in one call, for a caller that counts microseconds.
+    """
+    try:
+        file = idle.pop()
+    except IndexError:
+        return None
+    try:
+        if os.getpid() == fork.pid and _tracked[fd := file.fileno()]() is file and fcntl.fcntl(fd, _GET_MARK) == _MARK:
+            return file
+    except (KeyError, ValueError, OSError):
+        pass
+    fork.notice()
+    close(file)
+    return None
 
 
 def was_lost(file: Any) -> bool:

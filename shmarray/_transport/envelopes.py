@@ -270,6 +270,8 @@ def unpack(envelope: Envelope, lease: Lease | None, sources: MappedSources, read
         array: Array = np.ndarray(leaf.shape, dtypes.decode(leaf.dtype), buffer, leaf.offset, leaf.strides)
         if readonly or leaf.readonly:
             array.flags.writeable = False
+        if envelope.pickle is None and envelope.type == ARRAY:
+            return array
         arrays.append(array)
     if (pickled := envelope.pickle) == b"":
         pickled = arrays.pop().data  # type: ignore[assignment]

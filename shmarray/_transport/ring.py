@@ -289,7 +289,7 @@ class Ring:
         # The flag keeps the slot from being reused, so no new record can have a hold of the same name yet.
         if not self.is_topic:
             if links:
-                self._release(links)
+                self._release(links, are_mapped=slot is not None)
             if words[_DONE] == position or words[_RELEASED] >= position:
                 words[_DONE] = end
         elif links:
@@ -298,12 +298,12 @@ class Ring:
                 self._release(links)
         return True
 
-    def _release(self, links: bytes) -> None:
+    def _release(self, links: bytes, are_mapped: bool = False) -> None:
         if not links or (directory := self.store.opened()) is None:
             return
         for entry in links.decode().split():
-            segment, path = holds.segment_of(entry), f"holds/{entry}"
-            if mappings.find(segment, "r+") is not None:
+            path = f"holds/{entry}"
+            if are_mapped or mappings.find(segment := holds.segment_of(entry), "r+") is not None:
                 directory.remove(path)
             elif directory.has(path):
                 # The daemon looks at a segment when somebody closes it, and this process has nothing to close later.
