@@ -28,10 +28,15 @@ import threading  # noqa: E402
 import numpy as np  # noqa: E402
 
 import shmarray as sa  # noqa: E402
+from shmarray._client.exchange import Exchange  # noqa: E402
 
 # A wait for a name that only another green thread will make.
+answers, received = [], Exchange.received
+Exchange.received = lambda exchange, packet: answers.append(received(exchange, packet))
 waiter = spawn(sa.attach, "x", timeout=None)
-switch(0)
+# Until it is queued. A child shares eventlet's epoll, and would take any event that is still to come from the parent.
+while not answers:
+    switch(0.001)
 # A forked child inherits that green thread, and must survive it.
 if not (child := os.fork()):
     switch(0.01)
