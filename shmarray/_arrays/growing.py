@@ -4,6 +4,8 @@ The segment spans all the address space that it may ever need, and only its star
 moves nothing, and every view stays valid and shared.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from shmarray._arrays import Array, layout, places
@@ -70,11 +72,11 @@ class Growing:
         array.flags.writeable &= self.header.flags.writeable
         return array
 
-    def locked(self, part: int = 0) -> File:
+    def locked(self, part: int = 0, is_worth_waiting: Callable[[], bool] | None = None) -> File:
         """Use it in a `with`. Part 0 is the writers' lock, which a killed owner releases."""
         if not self.writable:
             raise ValueError("it was attached read-only or copy-on-write; attach it with mode 'r+' to change it")
-        return self.locks.hold(part)
+        return self.locks.hold(part, is_worth_waiting)
 
     def reserve(self, size: int, *, exactly: bool = False) -> None:
         """Commit at least the first `size` bytes. The caller has the lock."""

@@ -1,13 +1,14 @@
 """Locks on numbered parts of a held segment. They need no daemon, and the kernel releases those of a killed owner."""
 
 import collections
+import functools
 import math
 import os
 import threading
 import time
 from collections.abc import Callable
 from fcntl import fcntl
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from shmarray._client import Mapping
 from shmarray._client.creation import left_the_store
@@ -37,12 +38,19 @@ class PartLocks:
         # Each call takes a file to itself, because a lock does not exclude the threads that share its file.
         self.idle: collections.deque[File] = collections.deque(maxlen=_MOST_IDLE)
 
-    def hold(self, part: int) -> File:
-        """Wait for the lock with no timeout, and return a file that has it until it is closed, as a `with` does."""
+    def hold(self, part: int, is_worth_waiting: Callable[[], bool] | None = None) -> File:
+        """Wait for the lock, and return a file that has it until it is closed, as a `with` does.
+
+        Raises `Busy` once `is_worth_waiting` is false.
+        """
         file = self.open()
         try:
             claim((self._segment, part), file, "this thread is already in the middle of writing there")
-            _wait_for_lock(file.fileno(), 1 + part, math.inf)
+            if is_worth_waiting is None:
+                _wait_for_lock(file.fileno(), 1 + part, math.inf)
+            else:
+                try_lock = functools.partial(locks.try_lock, file.fileno(), locks.EXCLUSIVE, 1 + part)
+                _poll(lambda: try_lock() or (not is_worth_waiting() and _give_up()), math.inf)
             return file
         except BaseException:
             file.close()
@@ -131,6 +139,10 @@ class ShortLock:
             if other is not file and not other.closed and thread == threading.get_ident():
                 raise DeadlockError("this thread is already in the middle of that call; waiting would never end")
         _wait_for_lock(file.fileno(), self._byte, until)
+
+
+def _give_up() -> NoReturn:
+    raise Busy
 
 
 def _wait_for_lock(fd: int, byte: int, until: float) -> None:

@@ -49,6 +49,14 @@ def start_time(pid: int) -> int | None:
     return None if state in b"ZX" and threads <= 1 else started
 
 
+def is_running(pid: int) -> bool:
+    """False if it is stopped, as by Ctrl-Z or a debugger, or if there is no such process."""
+    try:
+        return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[0] not in b"TtZX"
+    except OSError:
+        return False
+
+
 def runs_python(pid: int) -> bool:
     try:
         program = os.readlink(f"/proc/{pid}/exe")

@@ -5,7 +5,9 @@ place in the index, with one last write. So a killed writer wastes that room and
 """
 
 import operator
-from collections.abc import Iterator
+import os
+import time
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -17,8 +19,9 @@ from shmarray._api.references import Ref, ref
 from shmarray._arrays import Array
 from shmarray._arrays.growing import Growing
 from shmarray._client import store as stores
+from shmarray._client.part_locks import Busy
 from shmarray._errors import MismatchError, NotFoundError, StoreFullError
-from shmarray._os import limits, ordering
+from shmarray._os import limits, ordering, procfs
 from shmarray._os.memory import round_up
 from shmarray._pickling import packing, records
 
@@ -42,7 +45,10 @@ else:
 _TAG = "shmarray.data.cached"
 _Stored = tuple[str, Array, Array]
 # An index row is where a sample's record starts and stops. It is written stop last, and 0 there means absent.
+# While a sample is being computed, its start has the pid of the process that does so.
 _START, _STOP = range(2)
+# The seconds to wait for a lock whose owner is not known to be running.
+_PATIENCE = 1.0
 
 
 def cached(
@@ -96,7 +102,7 @@ class _Cached(_Dataset[T]):
         self._dataset, self._stored, self._name, self._options = dataset, stored, name, options
         self._index = stored[1].data
         self._heap = Growing(stored[2])
-        self._is_full = False
+        self._is_full = self._has_met_a_stopped_job = False
 
     def __reduce__(self) -> Any:
         return _restore, (self._dataset, ref(self._stored), self._name, self._options)
@@ -106,6 +112,14 @@ class _Cached(_Dataset[T]):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and hasattr(self._dataset, name):
+            raise AttributeError(
+                f"setting {name!r} would not change the samples that are cached already. Apply it to what the cache "
+                "returns, or set it on the data set and cache that under another `version`"
+            )
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -126,38 +140,58 @@ class _Cached(_Dataset[T]):
                 return packing.private_copy(self._dataset[index])
             try:
                 # Whoever else wants this sample waits for it, rather than compute it again.
-                lock = self._heap.locked(1 + index)
+                lock = self._heap.locked(1 + index, self._patience(index))
+            except Busy:
+                self._has_met_a_stopped_job = True
+                return packing.private_copy(self._dataset[index])
             except NotFoundError:  # The cache has left the store, and can grow no more.
                 self._is_full = True
                 return self[index]
             try:
                 if not self._index[index, _STOP]:
+                    self._index[index, _START] = os.getpid()
                     sample = self._dataset[index]
                     if not self._add(index, sample):
-                        self._is_full = True
                         return packing.private_copy(sample)
             finally:
                 lock.close()
         ordering.fence()
         return records.read(self._heap.bytes[self._index[index, _START] : self._index[index, _STOP]].copy())
 
+    def _patience(self, index: int | None) -> Callable[[], bool]:
+        """Whether to go on waiting for a sample's lock, or for the heap's. Its owner may be stopped for days."""
+        until = time.monotonic() + _PATIENCE * (not self._has_met_a_stopped_job)
+
+        def is_worth_waiting() -> bool:
+            if time.monotonic() < until:
+                return True
+            return index is not None and procfs.is_running(self._index[index, _START])
+
+        return is_worth_waiting
+
     def _add(self, index: int, sample: object) -> bool:
         record, heap = records.Record(packing.pack(sample, packing.ELEMENTS_ONLY)), self._heap
         most = self._options["max_bytes"]
         try:
-            with heap.locked():
+            with heap.locked(0, self._patience(None)):
                 start = round_up(heap.used, packing.ALIGNMENT)
                 stop = start + record.size
                 if most is not None and stop > most:
+                    self._is_full = True
                     return False
                 heap.reserve(stop)
                 heap.used = stop
         except (StoreFullError, NotFoundError):
+            self._is_full = True
+            return False
+        except Busy:
+            self._has_met_a_stopped_job = True
             return False
         record.write(heap.bytes[start:stop])
         self._index[index, _START] = start
         ordering.fence()
         self._index[index, _STOP] = stop
+        self._has_met_a_stopped_job = False
         return True
 
 

@@ -1,11 +1,14 @@
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import shmarray as sa
 from tests.data.datasets import WIDTH, Counted, Rows, Stream
-from tests.support import ROOT
+from tests.support import ROOT, wait_until
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -133,3 +136,37 @@ def test_a_slice_that_has_no_memory_of_its_own_is_refused():
 
     with pytest.raises(RuntimeError, match="invalid python storage"):
         sa.SharedList([Wrapper(torch.zeros(100, 4)[90])])
+
+
+@pytest.mark.parametrize("lock", ["sample", "heap"])
+def test_a_stopped_job_does_not_stop_another(peer, lock):
+    cache = sa.data.cached(Rows(5), "c")
+    peer("""
+        class Stopping:
+            def __len__(self): return 5
+            def __getitem__(self, index): return os.kill(os.getpid(), signal.SIGSTOP) or np.full(1, 1.0)
+        cache = sa.data.cached(Stopping(), "c")
+    """)
+    peer.begin("cache[1].size" if lock == "sample" else "held = cache._heap.locked(); Stopping()[0]")
+    wait_until(lambda: psutil.Process(peer.pid).status() == psutil.STATUS_STOPPED)
+    assert [sample[0] for sample in cache] == list(range(5))
+
+
+def test_a_slow_sample_is_still_computed_once():
+    class Slow(Counted):
+        def __getitem__(self, index):
+            time.sleep(1.5)
+            return super().__getitem__(index)
+
+    cache = sa.data.cached(dataset := Slow(1), "c")
+    with ThreadPoolExecutor(2) as pool:
+        assert [sample["label"] for sample in pool.map(cache.__getitem__, [0, 0])] == [0, 0]
+    assert dataset.calls[0] == 1
+
+
+def test_setting_an_attribute_of_the_data_set_on_the_cache_is_refused():
+    cache = sa.data.cached(Rows(), "c")
+    with pytest.raises(AttributeError, match="'width' would not change the samples"):
+        cache.width = 1
+    cache.note = "not the data set's"
+    assert (cache.width, cache.note) == (5000, "not the data set's")
