@@ -31,6 +31,8 @@ class Options(NamedTuple):
     is_stored: bool = False
     # With `elements_only`: whether what is in the store already, containers too, is still to be referred to.
     by_reference: bool = False
+    # Whether another library's array, such as JAX's, is to be pickled in its own way, and so keep its class.
+    keeps_types: bool = False
     # By class, reducers for the objects that have no adapter.
     reducers: Mapping[type, Callable[[Any], Any]] = {}
     # `pack` sets this if private arrays are going to be copied, so that it matters how large they are.
@@ -115,7 +117,7 @@ class _Adapters(dict[type, Adapter]):
         # Classes that are made on the fly must not pile up here.
         if len(self) > 4096:
             self.clear()
-        default = _DLPACK if hasattr(cls, "__dlpack__") else OTHER
+        default = FOREIGN if hasattr(cls, "__dlpack__") else OTHER
         found = self[cls] = next(filter(None, map(_registered.get, cls.__mro__)), default).for_class(cls)
         return found
 
@@ -229,8 +231,8 @@ class DLPack(Adapter):
                 return np.asarray(obj)
             raise
 
-    def leaf(self, obj: Any, options: Options) -> Leaf:
-        return Leaf(obj, self.bare)
+    def leaf(self, obj: Any, options: Options) -> Leaf | None:
+        return None if options.keeps_types and self is FOREIGN else Leaf(obj, self.bare)
 
 
 class _Container(Adapter):
@@ -245,7 +247,7 @@ class _Container(Adapter):
         return self.take_apart(obj, Options())
 
 
-ARRAYS, GPU_ARRAYS, CONTAINERS, _DLPACK = _PlainArray(), AnyArray(), _Container(), DLPack()
+ARRAYS, GPU_ARRAYS, CONTAINERS, FOREIGN = _PlainArray(), AnyArray(), _Container(), DLPack()
 register(np.ndarray, ARRAYS)
 register(OnGpu, GPU_ARRAYS)
 register(pickle.PickleBuffer, _Buffer())

@@ -19,6 +19,7 @@ from shmarray._store.descriptor import ARRAY, TENSOR
 
 ALIGNMENT = 64
 AS_IT_IS, ELEMENTS_ONLY = Options(), Options(elements_only=True)
+BATCH = Options(elements_only=True, keeps_types=True)
 
 # Libraries whose objects would take the other device's arrays without complaint, and break later.
 _CANNOT_MOVE_TO = {"cuda": ("pandas", "polars", "pyarrow", "scipy"), "cpu": ("cupyx",)}
@@ -36,8 +37,9 @@ class Packed(NamedTuple):
 
 def pack(obj: object, options: Options = AS_IT_IS) -> Packed:
     adapter = ADAPTERS[type(obj)]
-    if adapter.stored_as is not None and (array := adapter.bare(obj)) is not None:
-        return Packed(adapter.stored_as, [array], None)
+    is_one_array = adapter.stored_as is not None and not (options.keeps_types and adapter is adapters.FOREIGN)
+    if is_one_array and (array := adapter.bare(obj)) is not None:
+        return Packed(adapter.stored_as or ARRAY, [array], None)
     if not (options.is_stored or options.elements_only):
         return _Packer(options).pack(obj)
     options = options._replace(slices=(slices := Slices()))
@@ -88,10 +90,10 @@ class _PlainPickler(pickle.Pickler):
 _idle_picklers: list[_PlainPickler] = []
 
 
-def private_copy(obj: Any) -> Any:
+def private_copy(obj: Any, options: Options = ELEMENTS_ONLY) -> Any:
     """A copy that has no array in common with `obj`. What cannot be pickled is returned as it is."""
     try:
-        packed = pack(obj, ELEMENTS_ONLY)
+        packed = pack(obj, options)
     except (pickle.PicklingError, AttributeError, TypeError):
         return obj
     if any(type(leaf) is OnGpu for leaf in packed.leaves):

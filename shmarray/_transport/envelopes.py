@@ -72,7 +72,7 @@ def _is_in_a_segment(array: Array) -> bool:
     return places.locate_unmodified(array) is not None
 
 
-_FOR_QUEUE = Options(_is_in_a_segment, elements_only=True, by_reference=True, reducers=REDUCERS)
+_FOR_QUEUE = Options(_is_in_a_segment, elements_only=True, by_reference=True, keeps_types=True, reducers=REDUCERS)
 # Many processes read a topic's message at once, as they do a stored value.
 _FOR_TOPIC = _FOR_QUEUE._replace(is_stored=True)
 

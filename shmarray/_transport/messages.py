@@ -67,7 +67,7 @@ class Message:
 
     def __init__(self, batch: object, pinned: bool, *, pins_small_ones: bool = True) -> None:
         assert _pool is not None
-        packed = packing.pack(batch, packing.ELEMENTS_ONLY)
+        packed = packing.pack(batch, packing.BATCH)
         if OnGpu in map(type, packed.leaves):
             self._reduced: Any = operator.getitem, ([batch], 0)
             return

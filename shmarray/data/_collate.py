@@ -48,7 +48,7 @@ def _stack_unlike(samples: Sequence[Any]) -> Any:
 
 def detach(sample: Any) -> Any:
     """The sample, with no array of the data set's own. A worker's message copies them anyway."""
-    return sample if messages.is_worker() else packing.private_copy(sample)
+    return sample if messages.is_worker() else packing.private_copy(sample, packing.BATCH)
 
 
 def _is_array(sample: object) -> bool:

@@ -1,13 +1,29 @@
 """From a data set to batches, in whichever process does the work."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 
 class Exhausted(Exception):
     """An iterable data set has no more."""
+
+
+class Failure(list[Exception]):
+    """In place of a batch that raised. It has that error, until that is taken out to be raised."""
+
+
+class Epoch(Iterator[Any]):
+    """The batches of a generator. Unlike a generator, it goes on after one of them has raised."""
+
+    def __init__(self, batches: Generator[Any, None, None]) -> None:
+        self._batches, self.close = batches, batches.close
+
+    def __next__(self) -> Any:
+        if type(batch := next(self._batches)) is Failure:
+            raise batch.pop()
+        return batch
 
 
 def is_iterable_style(dataset: object) -> bool:

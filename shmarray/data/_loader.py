@@ -4,7 +4,7 @@ import itertools
 import multiprocessing
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from shmarray._client import store as stores
 from shmarray._gpu import interface as gpu
 from shmarray._pickling import packing, sharing
 from shmarray.data import _collate
-from shmarray.data._fetching import Exhausted, Fetcher, is_iterable_style
+from shmarray.data._fetching import Epoch, Exhausted, Failure, Fetcher, is_iterable_style
 from shmarray.data._worker_pool import WorkerPool
 
 
@@ -132,8 +132,8 @@ class DataLoader:
         pinned = bool(self.pin_memory) and not why_not
         fetcher = Fetcher(self.dataset, self.collate_fn, self._batched, self.batch_size, self.drop_last, pinned)
         if not self.num_workers:
-            return _fetch_here(fetcher, tasks)
-        return self._fetch_in_workers(fetcher, tasks, random.integers(2**32, size=self.num_workers).tolist())
+            return Epoch(_fetch_here(fetcher, tasks))
+        return Epoch(self._fetch_in_workers(fetcher, tasks, random.integers(2**32, size=self.num_workers).tolist()))
 
     def _tasks(self, random: np.random.Generator) -> Iterator[Any]:
         if is_iterable_style(self.dataset):
@@ -145,11 +145,14 @@ class DataLoader:
             order = _shuffled(random.permutation(len(self.dataset))) if self._shuffle else range(len(self.dataset))
         return iter(order) if self.batch_size is None else _batches(iter(order), self.batch_size, self.drop_last)
 
-    def _fetch_in_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seeds: list[int]) -> Iterator[Any]:
+    def _fetch_in_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seeds: list[int]) -> Generator[Any, None, None]:
         # Taken out while in use, so that a second iteration at the same time gets workers of its own.
         pool, self._idle_pool = self._idle_pool, None
         if pool is None or not pool.is_intact():
-            pool = WorkerPool(self._context or multiprocessing, self.num_workers, fetcher, self._worker_init_fn)
+            # In a joblib task the default is loky's, which `multiprocessing.Process` cannot start.
+            pool = WorkerPool(
+                self._context or multiprocessing.get_context(), self.num_workers, fetcher, self._worker_init_fn
+            )
         in_good_order = False
         try:
             yield from pool.epoch(tasks, seeds, self._prefetch_factor, self._in_order, self._timeout)
@@ -174,18 +177,25 @@ def _batches(indices: Iterator[Any], size: int, drop_last: bool) -> Iterator[lis
         yield batch
 
 
-def _fetch_here(fetcher: Fetcher, tasks: Iterator[Any]) -> Iterator[Any]:
+def _fetch_here(fetcher: Fetcher, tasks: Iterator[Any]) -> Generator[Any, None, None]:
     fetch, is_fresh = fetcher.start_epoch(), fetcher.collate_fn in (_collate.collate, _collate.detach)
     deliver = _pinned_copy if fetcher.pinned else (lambda batch: batch) if is_fresh else _collate.detach
-    try:
-        for indices in tasks:
-            yield deliver(fetch(indices))
-    except Exhausted:
-        return
+    for indices in tasks:
+        batch = []
+        try:
+            batch.append(deliver(fetch(indices)))
+        except Exhausted:
+            return
+        except StopIteration as error:
+            # Raised from `next`, it would end the epoch without a word.
+            raise RuntimeError("the data set or the collate_fn raised StopIteration") from error
+        except Exception as error:
+            batch.append(Failure([error]))
+        yield batch.pop()
 
 
 def _pinned_copy(batch: Any) -> Any:
-    packed = packing.pack(batch, packing.ELEMENTS_ONLY)
+    packed = packing.pack(batch, packing.BATCH)
     if not packed.leaves or OnGpu in map(type, packed.leaves):
         return batch
     value, copies = sharing.put(stores.current(), packed.leaves, copy=True)

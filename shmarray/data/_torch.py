@@ -4,6 +4,7 @@ All the state is in the wrapper around `collate_fn`, because Accelerate builds a
 """
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -69,7 +70,9 @@ class _Collate:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return type(self.__wrapped__)
+        # cloudpickle and dill would take a wrapper that claims to be a function or a class for one.
+        is_code = isinstance(self.__wrapped__, types.FunctionType | types.MethodType | types.BuiltinFunctionType | type)
+        return _Collate if is_code else type(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name not in ("__name__", "__qualname__"):

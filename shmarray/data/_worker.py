@@ -83,9 +83,10 @@ def run(
                     if seed is not None:
                         _info, fetch = WorkerInfo(number, count, seed, fetcher.dataset), None
                         _seed(seed)
-                        if init is not None:
-                            init(number)
-                            init = None
+                    # Until it has worked, since the consumer may catch its error and go on.
+                    if init is not None:
+                        init(number)
+                        init = None
                     fetch = fetch or fetcher.start_epoch()
                     outcome, answer = Outcome.BATCH, pickle.dumps(messages.Message(fetch(indices), fetcher.pinned), 5)
                 except Exhausted:

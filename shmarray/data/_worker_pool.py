@@ -2,6 +2,7 @@
 
 import _socket
 import collections
+import contextlib
 import itertools
 import math
 import os
@@ -20,7 +21,7 @@ from shmarray._errors import Error, NotFoundError, WaitTimeoutError
 from shmarray._os import fork, native, sockets, tracking
 from shmarray._transport import worker_slots
 from shmarray.data import _worker
-from shmarray.data._fetching import Fetcher
+from shmarray.data._fetching import Failure, Fetcher
 from shmarray.data._worker import ANSWER_HEADER, GRACE_SECONDS, TASK_HEADER, Outcome
 
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
@@ -147,8 +148,8 @@ class WorkerPool:
             queue.remove(worker)
             outcome, *answer = worker.take()
             if outcome == Outcome.ERROR:
-                raise answer[0].rebuild(WorkerError, f"in {worker}")
-            if outcome == Outcome.BATCH:
+                answer[0] = Failure([answer[0].rebuild(WorkerError, f"in {worker}")])
+            if outcome != Outcome.EXHAUSTED:
                 assign(worker)
                 # Popped, so that this frame does not keep the batch, and its slot, while the caller waits for the next.
                 yield answer.pop()
@@ -179,6 +180,13 @@ def _await_exit(process: Any, seconds: float) -> None:
         process.join(0.02)
 
 
+def _kill(process: Any) -> None:
+    # Not `process.kill`, which fails for loky's. A process that has not been collected still has its pid.
+    if process.exitcode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)
+
+
 def _shut_down(workers: list[_Worker], owner: int) -> None:
     if os.getpid() != owner:
         return
@@ -186,7 +194,7 @@ def _shut_down(workers: list[_Worker], owner: int) -> None:
         if not tracking.is_ours(worker.channel):
             # Waiting for the `Process`, or freeing it, would use and close descriptors that are lost too.
             tracking.abandon(worker.process)
-            worker.process.kill()
+            _kill(worker.process)
             worker_slots.forget(worker.process)
             workers.remove(worker)
         tracking.close(worker.channel)
@@ -194,8 +202,10 @@ def _shut_down(workers: list[_Worker], owner: int) -> None:
     while workers:
         process = workers.pop().process
         _await_exit(process, deadline - time.monotonic())
-        process.kill()
+        _kill(process)
         process.join()
-        process.close()
+        # loky's processes cannot be closed, and close their descriptors when they are freed.
+        with contextlib.suppress(AttributeError):
+            process.close()
         # A traceback may keep the Process, which must not keep the slots.
         worker_slots.forget(process)

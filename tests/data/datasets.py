@@ -89,3 +89,13 @@ class Orphaning(Rows):
     def __getitem__(self, index):
         os.system(f"cat '{self.fifo}' &")
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Foreign:
+    """An array that speaks DLPack, as JAX's does."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)

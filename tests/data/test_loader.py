@@ -7,7 +7,7 @@ import pytest
 
 import shmarray as sa
 from shmarray.data import DataLoader
-from tests.data.datasets import WIDTH, Draws, Faulty, Nested, Orphaning, Pair, Rows, Stream
+from tests.data.datasets import WIDTH, Draws, Faulty, Foreign, Nested, Orphaning, Pair, Rows, Stream
 from tests.support import ROOT, START_METHODS, has_exited, python, wait_until
 
 
@@ -105,9 +105,13 @@ def test_a_batch_never_aliases_the_data_set(workers):
     ],
 )
 def test_a_workers_fault_is_an_error_and_ends_the_workers(fault, error, message):
+    is_fatal = fault not in ("raise", "odd error")
     with pytest.raises(error, match=message) as caught:
-        firsts(DataLoader(Faulty(fault), 2, num_workers=2, timeout=fault == "hang", persistent_workers=True))
+        firsts(DataLoader(Faulty(fault), 2, num_workers=2, timeout=fault == "hang", persistent_workers=is_fatal))
     assert fault != "raise" or "in __getitem__" in str(caught.value.__cause__)
+    if not is_fatal:
+        # The epoch could go on, and the traceback has its iterator.
+        del caught
     assert multiprocessing.active_children() == []
 
 
@@ -185,3 +189,22 @@ def test_a_killed_worker_is_reported_while_its_own_child_lives(tmp_path):
     with pytest.raises(RuntimeError, match="SIGKILL"):
         list(DataLoader(Orphaning(fifo), num_workers=1, multiprocessing_context="spawn"))
     fifo.write_text("")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_goes_on_after_a_sample_has_raised(workers):
+    batches, found = iter(DataLoader(Faulty("raise"), 2, num_workers=workers)), []
+    for _ in range(20):
+        try:
+            found.append(next(batches)[0, 0])
+        except KeyError:
+            found.append("raised")
+    assert found == [0, 2, "raised", *range(6, 40, 2)] and next(batches, None) is None
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_another_librarys_arrays_keep_their_class(workers):
+    samples = [Foreign(np.full(5000, index)) for index in range(2)]
+    (q := sa.Queue()).put(samples[1])
+    for batch in (*DataLoader(samples, 2, num_workers=workers, collate_fn=list), [samples[0], q.get()]):
+        assert [(type(sample), sample.array[0]) for sample in batch] == [(Foreign, 0), (Foreign, 1)]

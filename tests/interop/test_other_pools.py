@@ -10,3 +10,7 @@ def test_a_worker_writes_to_the_senders_memory(library):
 
 def test_dask_copies_an_array_and_carries_a_ref():
     assert program("with_dask.py") == "[1, 0, 1]"
+
+
+def test_the_loaders_work_with_joblib_and_loky():
+    assert program("loaders_and_loky.py").splitlines() == ["[0, 1, 2]"] * 4
