@@ -11,6 +11,7 @@ import shmarray as sa
 
 def train(loader_class):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # with more, the last digits vary from run to run
     images, labels = load_digits(return_X_y=True)
     dataset = torch.utils.data.TensorDataset(torch.tensor(images / 16).float(), torch.tensor(labels))
     loader = loader_class(dataset, batch_size=128, shuffle=True, num_workers=2, persistent_workers=True)
