@@ -106,7 +106,7 @@ def at_fences(monkeypatch):
     def record(action, look):
         seen = []
         with monkeypatch.context() as patch:
-            patch.setattr(ordering, "fence", lambda: (ordering._fence(), seen.append(look())))
+            patch.setattr(ordering, "fence", lambda: (ordering.full_fence(), seen.append(look())))
             action()
         return seen
 
