@@ -90,7 +90,7 @@ class PartLocks:
             tracking.close(file)
             action()
 
-        native.thread.start_new_thread(watch, (self.open(),))
+        native.start_thread(watch, self.open())
 
     def open(self) -> File:
         directory = self._store.opened()

@@ -36,7 +36,7 @@ class _Worker:
             if settle not in stores.before_each_call:
                 stores.before_each_call.append(settle)
             if self.thread is None:
-                self.thread = native.thread.start_new_thread(self._run, ())
+                self.thread = native.start_thread(self._run)
                 # It must not be inside the driver while that shuts down.
                 atexit.register(self._stop)
 

@@ -8,6 +8,7 @@ import importlib.util
 import select as _shared_select
 import time
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 else:
     select, thread = _fresh_copy("select"), _fresh_copy("_thread")
 
-__all__ = ["RLock", "has_green_threads", "poll", "select", "sleep", "stop_yielding", "thread"]
+__all__ = ["RLock", "has_green_threads", "poll", "select", "sleep", "start_thread", "stop_yielding", "thread"]
 
 # `poll` counts milliseconds in an int.
 _LONGEST_POLL = 2_000_000.0
@@ -44,6 +45,20 @@ class RLock(thread.RLock):  # type: ignore[misc]
 
     def __enter__(self) -> bool:  # type: ignore[override]
         return self._acquired  # type: ignore[no-any-return]
+
+
+def start_thread(function: Callable[..., object], *arguments: object) -> int:
+    """A real thread, for which Python does not wait at exit."""
+    (started := thread.allocate_lock()).acquire()
+
+    def run() -> None:
+        started.release()
+        function(*arguments)
+
+    identity = thread.start_new_thread(run, ())
+    # Before Python 3.11.6, a thread that is still starting when Python exits crashes the process.
+    started.acquire()
+    return identity
 
 
 def has_green_threads() -> bool:

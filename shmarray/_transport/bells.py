@@ -62,7 +62,7 @@ class Bell:
                 self._listeners[notify] = seen
             else:
                 self._listeners = {notify: seen}
-                native.thread.start_new_thread(self._relay, ())
+                native.start_thread(self._relay)
                 self._listening_in = os.getpid()
 
     def _stop_listening(self, notify: Callable[[], object]) -> None:

@@ -185,7 +185,7 @@ def _watch(cache: Pool | Mapped) -> None:
         if not _has_thread:
             # Without a thread, as at exit, the slots stay until the stream is dropped.
             with contextlib.suppress(RuntimeError):
-                native.thread.start_new_thread(_expire_while_any_are_left, ())
+                native.start_thread(_expire_while_any_are_left)
                 _has_thread = True
         cache.is_watched = True
 

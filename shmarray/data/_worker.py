@@ -72,7 +72,7 @@ def run(
     # Whatever default timeout the program has set for sockets.
     channel.setblocking(True)
     messages.become_worker(store)
-    native.thread.start_new_thread(_leave_after_hangup, (channel.fileno(),))
+    native.start_thread(_leave_after_hangup, channel.fileno())
     fetch: Callable[[Any], Any] | None = None
     with contextlib.closing(channel), open(channel.fileno(), "rb", closefd=False) as tasks:
         try:

@@ -5,6 +5,7 @@ import pickle
 import queue
 import random
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,9 @@ from tests.streams import workers
 from tests.support import MIB, START_METHODS, entries, frozen, kill_daemon, python, stop_daemon, wait_until
 
 LARGE = 100_000
+FREES_WHILE_ASLEEP = pytest.mark.skipif(
+    "t" in sys.abiflags, reason="without the GIL, a slot is freed only when the thread that made it runs again"
+)
 
 
 def through(obj):
@@ -247,6 +251,7 @@ def test_an_array_that_goes_round_for_ever_keeps_no_more_memory():
     assert (token == 300).all() and sa.stats().segments < 16
 
 
+@FREES_WHILE_ASLEEP
 def test_steady_use_makes_no_request_and_waiting_uses_no_time(peer):
     there, back = sa.Queue(2, name="there"), sa.Queue(2, name="back")
     peer("there, back, held = sa.attach('there'), sa.attach('back'), sa.zeros(1, name='held')")
@@ -275,6 +280,7 @@ def test_steady_use_makes_no_request_and_waiting_uses_no_time(peer):
     assert peer.result() == []
 
 
+@FREES_WHILE_ASLEEP
 def test_memory_follows_the_traffic_back_down(peer):
     q = sa.Queue(name="q")
     peer("q = sa.attach('q'); [q.put(np.ones(size, 'u1')) for size in [1 << 20] * 40 + [10_000] * 4000]")

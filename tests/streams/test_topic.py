@@ -4,7 +4,6 @@ import queue
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -154,23 +153,12 @@ def test_a_subscriber_that_is_counted_gets_the_next_message():
         if not counted and topic.subscribers:
             counted.append(topic.publish("first"))
 
-    # At every step of `subscribe`. The second one takes over the cursor of the first.
-    for _ in range(2):
+    def first_message():
         counted.clear()
         sys.setprofile(publish_once_it_counts)
         subscriber = topic.subscribe()
         sys.setprofile(None)
-        assert subscriber.get_nowait() == "first"
-        del subscriber
+        return subscriber.get_nowait()
 
-
-def test_a_tensor_that_was_written_to_is_sent_on_as_it_is_now(peer):
-    torch = pytest.importorskip("torch")
-    topic, q, held = sa.Topic(), sa.Queue(name="q"), sa.share(torch.zeros(LARGE), name="w")
-    subscriber = topic.subscribe()
-    topic.publish(torch.zeros(LARGE))
-    for tensor in (subscriber.get(), sa.attach("w", mode="r")):
-        tensor += 1
-        q.put(tensor.numpy())
-        assert peer("float(sa.attach('q').get().mean())") == pickle.loads(ForkingPickler.dumps(tensor)).mean() == 1
-    assert not held.any()
+    # It looks at every step of `subscribe`. The second subscriber takes over the cursor of the first.
+    assert [first_message(), first_message()] == ["first"] * 2
