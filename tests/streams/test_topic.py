@@ -4,6 +4,7 @@ import queue
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -162,3 +163,15 @@ def test_a_subscriber_that_is_counted_gets_the_next_message():
 
     # It looks at every step of `subscribe`. The second subscriber takes over the cursor of the first.
     assert [first_message(), first_message()] == ["first"] * 2
+
+
+def test_a_tensor_that_was_written_to_is_sent_on_as_it_is_now(peer):
+    torch = pytest.importorskip("torch")
+    topic, q, held = sa.Topic(), sa.Queue(name="q"), sa.share(torch.zeros(LARGE), name="w")
+    subscriber = topic.subscribe()
+    topic.publish(torch.zeros(LARGE))
+    for tensor in (subscriber.get(), sa.attach("w", mode="r")):
+        tensor += 1
+        q.put(tensor.numpy())
+        assert peer("float(sa.attach('q').get().mean())") == pickle.loads(ForkingPickler.dumps(tensor)).mean() == 1
+    assert not held.any()
