@@ -10,7 +10,9 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 import shmarray as sa
-from tests.support import MIB, python, wait_until
+from shmarray._arrays.table import describe_bytes
+from shmarray._client import creation, store as stores
+from tests.support import MIB, entries, python, wait_until
 
 ROWS = 6000
 NUMBERS = np.arange(ROWS, dtype=np.int64)
@@ -203,3 +205,14 @@ def test_a_long_chain_of_values_is_freed():
         last = sa.share([last[-1], np.zeros(1)])
     del first, last
     wait_until(lambda: sa.stats().segments == 0)
+
+
+def test_the_daemon_frees_a_chain_of_segments_of_any_length():
+    """`share` no longer makes one, but the first release's does."""
+    store, last = stores.current(), None
+    for _ in range(3000):
+        (descriptor := describe_bytes(1)).refers = () if last is None else (last.id,)
+        last = creation.allocate(store, descriptor).mapping
+    assert sa.stats().segments == 3000
+    del last
+    wait_until(lambda: not entries("segments"), seconds=20)
