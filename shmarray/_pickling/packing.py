@@ -33,8 +33,9 @@ class Packed(NamedTuple):
     # The indices of the leaves that cannot overlap, and the objects that have separate columns. See `Adapter`.
     alone: Container[int] = ()
     tables: Sequence[object] = ()
-    # For each leaf of a pickle: the tag of its `Leaf`.
+    # For each leaf of a pickle: the tag and the owner of its `Leaf`.
     tags: Sequence[tuple[object, ...]] = ()
+    owners: Sequence[object] = ()
 
 
 def pack(obj: object, options: Options = AS_IT_IS) -> Packed:
@@ -137,7 +138,8 @@ class _Packer(pickle.Pickler):
     def pack(self, obj: object) -> Packed:
         self.dump(obj)
         type_name = f"{type(obj).__module__}.{type(obj).__qualname__}"
-        return Packed(type_name, self._leaves, self._file.getvalue(), self._alone, self._tables, self._tags)
+        owners = [owner for _, owner in self._seen.values()]
+        return Packed(type_name, self._leaves, self._file.getvalue(), self._alone, self._tables, self._tags, owners)
 
     def persistent_id(self, obj: Any) -> object:
         if (adapter := ADAPTERS[type(obj)]) is OTHER or (leaf := adapter.leaf(obj, self._options)) is None:
