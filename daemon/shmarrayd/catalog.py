@@ -38,7 +38,7 @@ class Catalog:
         if self.live(name) is not None:
             raise names.in_use(name)
 
-    def publish(self, segment: str, name: str, keep: float, replace: bool) -> bool:
+    def publish(self, segment: str, name: str, keep: float, *, replace: bool, inherits: bool) -> bool:
         """False if the segment has had another name: its footer has room for one."""
         if not self._segments.adopt(segment):
             raise NotFoundError(f"cannot name {name!r}: its memory has left the store. Share a copy instead")
@@ -51,6 +51,8 @@ class Catalog:
             raise FormatError(f"cannot name {name!r}: the segment has no trailer")
         if footer.name not in (None, name):
             return False
+        if inherits and (old := self.live(name)) is not None and (replaced := self._segments.footer(old)):
+            keep = replaced.keep
         # A creator writes these itself. A write from here is a close event, and so a round of second looks.
         if (footer.name, footer.keep) != (name, keep):
             self._segments.write_name(segment, name, keep)

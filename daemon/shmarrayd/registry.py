@@ -167,8 +167,9 @@ class Registry:
                 self._require(request.id)
                 return self._held(request.id) if self._gpus.allocate(request) else Wait((request.id,))
             case protocol.Publish():
-                keep = _seconds(request.keep)
-                if not (request.is_linked or self._catalog.publish(request.id, request.name, keep, request.replace)):
+                if not request.is_linked and not self._catalog.publish(
+                    request.id, request.name, _seconds(request.keep), replace=request.replace, inherits=request.inherits
+                ):
                     return _DECLINED
                 # Before the answer: its creator may drop the value as soon as it has one.
                 self._waiters.wake(_topic(request.name))

@@ -25,8 +25,7 @@ class _NoKeep(int):
 NO_KEEP: Any = _NoKeep()
 
 
-def naming(name: str | None, keep: Keep, replace: bool = False, depth: int = 1) -> Naming:
-    """`depth` counts our functions between the user's code and this one."""
+def naming(name: str | None, keep: Keep, replace: bool = False) -> Naming:
     is_kept = keep is not NO_KEEP and keep is not False
     if name is None and not is_kept and not replace:
         return UNNAMED
@@ -37,7 +36,7 @@ def naming(name: str | None, keep: Keep, replace: bool = False, depth: int = 1) 
         raise ValueError("replace needs a name")
     names.encode(name)
     if replace and keep is NO_KEEP:
-        catalog.warn_if_kept(stores.current(), name, depth + 1)
+        return Naming(name, catalog.keep_of(stores.current(), name), True, inherits=True)
     return Naming(name, seconds, bool(replace))
 
 

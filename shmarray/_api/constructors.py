@@ -48,7 +48,7 @@ def new(
     **options: Unpack[Options],
 ) -> Any:
     name, file, replace = options["name"], options.get("file"), options["replace"]
-    naming = arguments.naming(name, options["keep"], replace and (name is not None or file is None), depth=2)
+    naming = arguments.naming(name, options["keep"], replace and (name is not None or file is None))
     ordinal = gpu.resolve(device)
     if classic and ordinal is None:
         raise ValueError("a classic handle is for a GPU's memory, and the device is 'cpu'")

@@ -67,7 +67,8 @@ def get_or_create(
         name: The name of the value.
         factory: A function with no arguments that returns anything that `share` takes.
         version: If it is given, a stored value of any other version is built again and replaced.
-        keep: As for `share`. It lengthens the keep of a value that exists, and never shortens it.
+        keep: As for `share`. It lengthens the keep of a value that exists, and never shortens it. A value that is
+            built again gets the old one's keep, unless you pass one.
         mode: As for `attach`.
         timeout: The seconds to wait for another caller's factory. None waits for ever.
 

@@ -51,8 +51,8 @@ def share(
         dims: For an array, a name for each axis.
         keep: How long the name outlives the last view: False, a `timedelta`, or True for until `unlink`.
         version: Any text, which `get_or_create` compares.
-        replace: Take over a name that is in use, atomically. The old value's views stay valid. Its `keep` is not
-            passed on, so there is a warning if it has one and you give none.
+        replace: Take over a name that is in use, atomically. The old value's views stay valid. The new value gets
+            its `keep`, unless you pass one.
         copy: Give every array memory of its own, even one that is in the store already or overlaps another.
 
     Raises:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import warnings
 from typing import NamedTuple
 
 from shmarray._client import Mapping, Store, aliases
@@ -228,15 +227,8 @@ def lengthen_keep(value: Mapping, name: str, keep: float) -> None:
             ask(value.store, protocol.SetKeep(name, None if keep == math.inf else keep, lengthen=segment))
 
 
-def warn_if_kept(store: Store, name: str, depth: int) -> None:
-    """For a value that is about to be replaced. `depth` counts our functions between the user's code and this one."""
-    if keep := _id_and_keep(store, name)[1]:
-        same = "True" if keep == math.inf else f"timedelta(seconds={keep:g})"
-        warnings.warn(
-            f"{name!r} is kept, but the value that replaces it is not, so the name will go with its last view. "
-            f"Pass keep={same} to keep it as before, or keep=False if it should go",
-            stacklevel=depth + 2,
-        )
+def keep_of(store: Store, name: str) -> float:
+    return _id_and_keep(store, name)[1]
 
 
 def usage(store: Store) -> Usage:

@@ -26,6 +26,8 @@ class Naming(NamedTuple):
     name: str | None = None
     keep: float = 0.0
     replace: bool = False
+    # The value takes the keep of the one that it replaces. `keep` is then what that was when the call began.
+    inherits: bool = False
 
 
 UNNAMED = Naming()
@@ -99,13 +101,13 @@ def publish(mapping: Mapping, naming: Naming, *, is_direct: bool = False) -> boo
     `is_direct` is the draft's, if that was allocated with this `naming`. Any other draft needs the request: without
     the answer, the daemon's copy of its file could keep the name for a moment after the last view.
     """
-    name, keep, replace = naming
+    name, keep, replace, inherits = naming
     if name is None:
         return True
     is_linked = is_direct and _link_if_free(mapping, name)
     # Somebody who has begun to wait since must get the value before we can drop it.
     if not (is_linked and mapping.store.permits(NAMING_BYTE)):
-        request = protocol.Publish(mapping.id, name, None if keep == math.inf else keep, replace, is_linked)
+        request = protocol.Publish(mapping.id, name, None if keep == math.inf else keep, replace, is_linked, inherits)
         try:
             reply = ask(mapping.store, request)[0]
         except ExistsError:

@@ -14,7 +14,7 @@ class Topic(Stream, Generic[T]):
     """A stream in which each message goes to every subscriber, from one copy. Its arrays arrive read-only.
 
     Args:
-        maxsize: How many messages a subscriber may be behind. With 0, only the store limits them.
+        maxsize: How many messages a subscriber may be behind. With 0, only the store limits them, and none is dropped.
         name, keep, replace: As for `share`.
         when_full: With "drop", a subscriber that is further behind loses its oldest message, and `maxsize=1` gives each
             the latest. With "wait", `publish` waits for the slowest living subscriber.
@@ -37,7 +37,7 @@ class Topic(Stream, Generic[T]):
 
     def __init__(
         self,
-        maxsize: int = 8,
+        maxsize: int = 0,
         *,
         name: str | None = None,
         keep: Keep = NO_KEEP,

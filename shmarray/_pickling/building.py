@@ -22,6 +22,11 @@ class Request(NamedTuple):
     version: str | None
     mode: Mode
     seconds: float
+    # The keep of the value that is built again. A timed one may run out while the factory runs.
+    inherited: float = 0.0
+
+    def inheriting(self) -> "Request":
+        return self._replace(inherited=catalog.keep_of(self.store, self.name))
 
     def accepts(self, found: Mapping) -> bool:
         return self.version in (None, found.descriptor.version)
@@ -44,6 +49,7 @@ def get_or_build(request: Request, factory: Callable[[], object]) -> Any:
     except FileGoneError:
         if segment is None:
             raise
+    request = request.inheriting()
     ask(request.store, protocol.Unlink(request.name, segment))
     return _get_or_build(request, factory)
 
@@ -58,12 +64,13 @@ async def await_or_build(request: Request, factory: Callable[[], object]) -> Any
     except FileGoneError:
         if segment is None:
             raise
+    request = await async_connection.in_thread(request.inheriting)
     await async_connection.ask(request.store, protocol.Unlink(request.name, segment))
     return await _await_or_build(request, factory)
 
 
 def _get_or_build(request: Request, factory: Callable[[], object]) -> Any:
-    store, name, _, _, mode, seconds = request
+    store, name, _, _, mode, seconds, _ = request
     # Before claiming anything, so that a signal handler can get a value that is there already.
     if (found := attachment.by_name(store, name, mode)) is not None and request.accepts(found):
         return _use(request, found)
@@ -74,7 +81,7 @@ def _get_or_build(request: Request, factory: Callable[[], object]) -> Any:
         while (found := attachment.by_name(store, name, mode, until, outdated, held.files)) is not None:
             if request.accepts(found):
                 return _use(request, found)
-            outdated = found.id
+            outdated, request = found.id, request.inheriting()
             # The old value must be free to go while the new one is built.
             del found
         if not held.files:
@@ -91,7 +98,7 @@ async def _await_or_build(request: Request, factory: Callable[[], object]) -> An
 
     from shmarray._client.async_connection import in_thread
 
-    store, name, _, _, mode, seconds = request
+    store, name, _, _, mode, seconds, _ = request
     until, held, outdated = seconds and time.monotonic() + seconds, locks.Held(), None
     # Whoever takes it out of this list has to release it.
     owned = [held]
@@ -129,7 +136,7 @@ async def _await_or_build(request: Request, factory: Callable[[], object]) -> An
         while (found := await attachment.await_name(store, name, mode, until, outdated, held.files)) is not None:
             if request.accepts(found):
                 return await rebuilt(found) if not request.keep else await in_thread(_use, request, found)
-            outdated = found.id
+            outdated, request = found.id, await in_thread(request.inheriting)
             del found
         if not held.files:
             raise request.still_being_built()
@@ -166,10 +173,8 @@ def _use(request: Request, found: Mapping) -> Any:
 
 
 def _publish(request: Request, obj: object, *, replace: bool) -> Any:
-    store, name, keep, version, mode, _ = request
-    if replace and keep is None:
-        catalog.warn_if_kept(store, name, depth=4)
-    naming = Naming(name, keep or 0.0, replace)
+    store, name, keep, version, mode, _, inherited = request
+    naming = Naming(name, inherited if keep is None else keep, replace, inherits=keep is None)
     try:
         value, shared = sharing.put(store, obj, naming, version=version, depth=4)
     except ExistsError:

@@ -112,6 +112,8 @@ class Publish(Message):
     replace: bool = False
     # The client has linked the name by itself, so only waiters are to be woken. It may have been unlinked since.
     is_linked: bool = False
+    # If it replaces a live value, it gets that one's keep instead.
+    inherits: bool = False
 
 
 class Unlink(Message):

@@ -10,7 +10,6 @@ import msgspec
 from shmarray._api import NO_KEEP, Keep, arguments, finding
 from shmarray._arrays import places
 from shmarray._client import Mapping, Mode, Store, attachment, catalog, creation, store as stores
-from shmarray._client.creation import Naming
 from shmarray._errors import MismatchError
 from shmarray._interop import torch_distributed
 from shmarray._os import procfs
@@ -109,7 +108,7 @@ class _Rank:
         return _Report((self._name, self._version), _identity(stores.current()), *found)
 
     def look(self) -> _Report:
-        arguments.naming(self._name, self._keep)
+        self._naming = arguments.naming(self._name, self._keep, replace=True)
         arguments.check_version(self._version)
         arguments.check_mode(self._mode)
         found = attachment.by_name(stores.current(), self._name, "r+")
@@ -139,7 +138,7 @@ class _Rank:
 
     def publish(self) -> _Report:
         self._value = self.segments[-1]
-        creation.publish(self._value, Naming(self._name, arguments.keep_seconds(self._keep), replace=True))
+        creation.publish(self._value, self._naming)
         return self.report()
 
     def attach(self, segment: str) -> None:

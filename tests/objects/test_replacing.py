@@ -1,5 +1,6 @@
 """`replace`, and what becomes of a `keep`."""
 
+import asyncio
 import io
 from datetime import timedelta
 
@@ -27,6 +28,8 @@ MAKERS = {
     "load": lambda **options: sa.load(npy(), **options),
     "Vector": lambda **options: sa.Vector(int, **options),
     "SharedList": lambda **options: sa.SharedList("ab", **options),
+    "Queue": sa.Queue,
+    "Topic": sa.Topic,
     "Matrix": lambda **options: sa.sparse.Matrix(pytest.importorskip("scipy.sparse").eye(2), **options),
 }
 
@@ -43,22 +46,47 @@ def test_whatever_takes_a_name_can_replace(make):
 
 
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-def test_replacing_a_kept_value_warns_once_unless_keep_is_given(make):
+def test_a_replacement_inherits_the_keep_unless_it_is_given_one(make):
     sa.zeros(1, name="x", keep=True)
-    make(name="x", replace=True, keep=HOUR)
-    with pytest.warns(UserWarning, match=r"'x' is kept.*keep=timedelta\(seconds=3600\).*keep=False") as caught:
-        make(name="x", replace=True)
-    assert [warning.filename for warning in caught] == [__file__] and not sa.exists("x")
-    sa.zeros(1, name="x", keep=True)
+    seen = []
+    for options in ({}, {"keep": HOUR}, {}):
+        make(name="x", replace=True, **options)
+        seen.append(sa.info("x").keep)
+    assert seen == [True, HOUR, HOUR]
     make(name="x", replace=True, keep=False)
     assert not sa.exists("x")
 
 
-def test_rebuilding_a_kept_value_for_a_new_version_warns_too():
-    sa.get_or_create("x", lambda: np.zeros(1), version="1", keep=True)
-    with pytest.warns(UserWarning, match="keep=True") as caught:
-        sa.get_or_create("x", lambda: np.zeros(1), version="2")
-    assert [warning.filename for warning in caught] == [__file__]
+def test_an_object_with_no_array_can_live_on_an_inherited_keep():
+    sa.share({"step": 1}, name="x", keep=True)
+    sa.share({"step": 2}, name="x", replace=True)
+    assert sa.attach("x") == {"step": 2}
+    sa.unlink("x")
+
+
+class KeptMeanwhile:
+    def __reduce__(self):
+        sa.set_keep("x", True)
+        return np.zeros, (1,)
+
+
+def test_the_keep_that_is_inherited_is_that_of_the_moment_of_replacing():
+    _old = sa.zeros(1, name="x")
+    sa.share([np.ones(1), KeptMeanwhile()], name="x", replace=True)
+    assert sa.info("x").keep is True
+    sa.unlink("x")
+
+
+@pytest.mark.parametrize("get", [sa.get_or_create, lambda *a, **k: asyncio.run(sa.aio.get_or_create(*a, **k))])
+def test_a_rebuild_inherits_the_keep(get, tmp_path):
+    get("x", lambda: np.zeros(1), version="1", keep=HOUR)
+    # The old value goes during the factory, as when a timed keep runs out.
+    get("x", lambda: sa.unlink("x") or sa.zeros(1, file=tmp_path / "x.npy"), version="2")
+    assert (sa.info("x").version, sa.info("x").keep) == ("2", HOUR)
+    (tmp_path / "x.npy").unlink()
+    get("x", lambda: np.ones(1))
+    assert (sa.attach("x")[0], sa.info("x").keep) == (1, HOUR)
+    sa.unlink("x")
 
 
 @pytest.mark.parametrize(
