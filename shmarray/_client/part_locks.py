@@ -75,6 +75,10 @@ class PartLocks:
             file.close()
             raise
 
+    def try_to_add(self, file: File, part: int) -> bool:
+        """Take the lock if it is free, with a file from `open`. One file can hold any number."""
+        return locks.try_lock(file.fileno(), locks.EXCLUSIVE, 1 + part)
+
     def if_free(self, part: int, action: Callable[[], object]) -> bool:
         """Run `action` while nobody can take the lock. That does not make `is_taken` true."""
         with self.open() as file:
