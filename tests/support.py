@@ -80,18 +80,14 @@ def kill_daemon():
     return pid
 
 
-def keepers():
-    """The pids of this store's keepers."""
-    found = psutil.process_iter(["cmdline"])
-    commands = {process.pid: process.info["cmdline"] or [] for process in found}
-    return [
-        pid
-        for pid, words in commands.items()
-        if str(store_path()) in words and any("from shmarrayd.keeper import" in word for word in words)
-    ]
+def keepers(role="keeper"):
+    """The pids of this store's keepers, or of their standbys."""
+    title = [f"shmarrayd.{role}", str(store_path())]
+    return [each.pid for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[:2] == title]
 
 
 def kill_daemon_and_keeper():
+    wait_until(lambda: sa.stats() and not keepers("standby"))
     (keeper,) = wait_until(keepers)
     with frozen(daemon := sa.stats().daemon_pid):
         kill(keeper)

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shmarray._errors import CudaError
-from shmarray._os import File, sockets
+from shmarray._os import File
 from shmarray._store import protocol
-from shmarrayd.keeping import Keeping, collect
+from shmarrayd.keeping import Keeping, kill, path_descriptor
 from shmarrayd.loop import Loop
 
 _IDLE_SECONDS = 10.0
@@ -27,15 +27,17 @@ log = logging.getLogger(__name__)
 class _Worker:
     """It is given one order at a time, so that the daemon never blocks on it."""
 
-    def __init__(self, request: protocol.Allocate) -> None:
+    def __init__(self, request: protocol.Allocate, keeping: Keeping) -> None:
         self.uuid = request.uuid
+        self._kept = keeping.kept
         self.orders: collections.deque[protocol.Allocate | protocol.Free] = collections.deque()
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.channel = sockets.Socket(fileno=ours.detach())
+        self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.channel.setblocking(False)
         with theirs:
             try:
+                environment = {**os.environ, **request.environment}
                 self.process = subprocess.Popen(
-                    request.command, stdin=theirs.fileno(), env={**os.environ, **request.environment}
+                    request.command, stdin=theirs.fileno(), env=environment, start_new_session=True
                 )
             except OSError as error:
                 raise CudaError(f"the daemon cannot run {request.command[0]!r} to reach the GPU: {error}") from None
@@ -46,10 +48,16 @@ class _Worker:
             self.send_next()
 
     def send_next(self) -> None:
+        kept = self._kept.get((order := self.orders[0]).id)
+        # The worker tells by the segment whether the memory still has holders, should we die.
+        fds = [] if kept is None else [path_descriptor(kept)]
         try:
-            self.channel.send(protocol.encode(self.orders[0]), socket.MSG_NOSIGNAL)
+            socket.send_fds(self.channel, [protocol.encode(order)], fds)
         except ConnectionError:  # Its death is about to be read.
             pass
+        finally:
+            for fd in fds:
+                os.close(fd)
 
 
 class Allocation(NamedTuple):
@@ -79,7 +87,7 @@ class Gpus:
             return True
         if request.id not in self._asked:
             if request.uuid not in self._workers:
-                worker = self._workers[request.uuid] = _Worker(request)
+                worker = self._workers[request.uuid] = _Worker(request, self._keeping)
                 self._loop.add_reader(worker.channel.fileno(), functools.partial(self._read, worker))
             self._asked[request.id] = None
             self._workers[request.uuid].order(request)
@@ -97,16 +105,17 @@ class Gpus:
             allocation.owner.order(protocol.Free(segment))
 
     def _read(self, worker: _Worker) -> None:
-        files: list[File] = []
         try:
-            packet = sockets.receive(worker.channel, protocol.MAX_MESSAGE, files)
+            # Not `sockets.receive`, whose descriptors a forked keeper would close.
+            packet, fds, flags, _ = socket.recv_fds(worker.channel, protocol.MAX_MESSAGE, 1)
         except BlockingIOError:
             return
         except OSError:
-            packet = b""
-        if not packet:
+            packet, fds, flags = b"", [], 0
+        if not packet or flags & socket.MSG_CTRUNC:
             self._dismiss(worker)
             return
+        files = list(map(File, fds))
         order, reply = worker.orders.popleft(), protocol.decode_reply(packet)
         if worker.orders:
             worker.send_next()
@@ -139,8 +148,7 @@ class Gpus:
         self._loop.cancel(worker)
         self._loop.remove_reader(worker.channel.fileno())
         worker.channel.close()
-        worker.process.kill()
-        collect(self._loop, worker.process)
+        kill(self._loop, worker.process.pid)
         lost = self._kept_by(worker)
         for segment in lost:
             log.warning("the GPU memory of %s went with its worker", segment)

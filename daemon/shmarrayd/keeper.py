@@ -1,133 +1,240 @@
 """The keeper: a small process that has a second descriptor of each memfd and of all GPU memory, for the next daemon.
 
-Its standard input is a listening socket, and its standard output that socket's entry in the directory. It tells each
-daemon that connects what it has, ending with `Done`, and then obeys that daemon until it hangs up. Unless the daemon
-said `Stop` first, it then starts another; after a `Stop`, only when something that it has is dead. It leaves when it
-has neither a daemon nor a descriptor.
+Such memory goes with its last descriptor. So two processes have them at all times, and when one dies the other forks
+at once. The two are the daemon and the keeper; or, while no daemon watches the keeper, the keeper and its standby.
+The standby only sleeps until the keeper dies, and then is the keeper.
 
-Its argument is the store's directory.
+The keeper tells each daemon that connects what it has, ending with `Done`, and then obeys that daemon until it hangs
+up. Unless the daemon said `Stop` first, it then starts another; after a `Stop`, only when something that it has is
+dead. It leaves when it has no daemon, and either nothing to keep or no socket by which a daemon could reach it.
 """
 
 import contextlib
 import json
+import math
 import os
 import select
+import signal
 import socket
 import subprocess
-import sys
 import time
+from typing import NamedTuple
 
 from shmarray._errors import Error
 from shmarray._os import File, inotify
 from shmarray._store import protocol, refcount, trailer
 from shmarray._store.directory import KEEPER_SOCKET, SEGMENTS, Directory
+from shmarrayd import forking
 
-# Between two starts of a daemon that keeps dying, and between looks at the directory without inotify.
+# Between two starts of a daemon that keeps dying, two forks that fail, and looks at the directory without inotify.
 _PAUSE = 1.0
 _SETTLING = 0.05
 
-_Kept = dict[str, tuple[protocol.Preserve, list[int]]]
+# By segment: what to tell a daemon, and the descriptors that go with that.
+Descriptors = dict[str, tuple[protocol.Preserve, list[int]]]
+# The command and the environment that start a daemon like the last one. No command if somebody else does that.
+Restart = tuple[list[str], dict[str, str]]
 
 
-class _Restarter:
-    """Starts a daemon like the last one."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self.command: list[str] = []
-        self.environment: dict[str, str] = {}
-
-    def start_daemon(self) -> None:
-        # It would make a store again that has been deleted.
-        if os.path.isdir(os.path.join(self._path, SEGMENTS)):
-            quiet = subprocess.DEVNULL
-            with contextlib.suppress(OSError):
-                subprocess.run(
-                    self.command, env=self.environment, stdin=quiet, stdout=quiet, start_new_session=True, check=False
-                )
+class _Standby(NamedTuple):
+    pid: int
+    # Nothing is sent over it. Its end tells each side that the other has died.
+    link: socket.socket
 
 
-def main() -> None:
-    restarter = _Restarter(path := sys.argv[1])
-    listener, started, kept = socket.socket(fileno=0), -_PAUSE, _Kept()
-    while True:
-        with listener.accept()[0] as daemon:
-            _hand_over(daemon, kept)
-            is_due = not _obey(daemon, kept, restarter) and kept and restarter.command
-        if is_due and not _is_ready([listener], started + _PAUSE - time.monotonic()):
-            started = time.monotonic()
-            restarter.start_daemon()
-        if not _await_daemon(listener, kept, path, restarter):
-            return
+class _IsStandby(Exception):
+    """Raised in a new standby, so that it closes on the way out what only the keeper may have open."""
 
 
-def _hand_over(daemon: socket.socket, kept: _Kept) -> None:
-    # A daemon that has died may still have left orders.
-    with contextlib.suppress(OSError):
-        for message, fds in kept.values():
-            socket.send_fds(daemon, [protocol.encode(message)], fds)
-        daemon.send(protocol.encode(protocol.Done()))
+class Keeper:
+    def __init__(self, path: str, listener: socket.socket, entry: int, kept: Descriptors, restart: Restart) -> None:
+        """`entry` is a descriptor of the listener's entry in the store at `path`."""
+        self._path, self._listener, self._entry, self._kept, self._restart = path, listener, entry, kept, restart
+        self._standby: _Standby | None = None
+        self._needs_standby = self._needs_daemon = False
+        self._started = -math.inf
+        # Standbys share it. Its last close takes the kernel 10 ms or more, which would delay the news of our death.
+        self._events: inotify.Inotify | None = None
 
-
-def _obey(daemon: socket.socket, kept: _Kept, restarter: _Restarter) -> bool:
-    """Whether the daemon left on purpose."""
-    while True:
+    def run(self, daemon: socket.socket | None) -> None:
+        # The kernel then collects the children that end.
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         try:
-            packet, fds, _, _ = socket.recv_fds(daemon, protocol.MAX_MESSAGE, 2)
-        except ConnectionResetError:  # It comes before what the daemon had sent.
-            continue
-        if not packet:
-            return False
-        message = protocol.decode_for_keeping(packet)
-        if isinstance(message, protocol.Restart):
-            for fd in fds:
-                with File(fd) as file:
-                    restarter.command, restarter.environment = json.load(file)
-            continue
-        if not isinstance(message, protocol.Preserve | protocol.Free):
-            return True
-        _drop(kept, message.id)
-        if isinstance(message, protocol.Preserve) and fds:
-            kept[message.id] = message, fds
+            while True:
+                try:
+                    return self._serve(daemon)
+                except _IsStandby as forked:
+                    link, daemon = forked.args[0], None
+                forking.set_title("shmarrayd.standby", self._path)
+                with link:
+                    link.recv(1)
+                forking.set_title("shmarrayd.keeper", self._path)
+        finally:
+            self._replace_standby(None)
 
+    def _serve(self, daemon: socket.socket | None) -> None:
+        while True:
+            if daemon is not None:
+                with daemon:
+                    self._needs_daemon = not self._obey(daemon)
+            if self._kept:
+                self._fork_standby()
+            if not self._await_daemon():
+                return self._remove_socket()
+            daemon = self._listener.accept()[0]
+            try:
+                self._hand_over(daemon)
+            except _IsStandby:
+                daemon.close()
+                raise
 
-def _drop(kept: _Kept, segment: str) -> None:
-    for fd in kept.pop(segment, (None, ()))[1]:
-        os.close(fd)
-
-
-def _is_ready(readers: "list[socket.socket | int]", seconds: float | None) -> bool:
-    poller = select.poll()
-    for reader in readers:
-        poller.register(reader, select.POLLIN)
-    return bool(poller.poll(None if seconds is None else 1000 * max(seconds, 0)))
-
-
-def _await_daemon(listener: socket.socket, kept: _Kept, path: str, restarter: _Restarter) -> bool:
-    """False once nothing is left to keep. A daemon of the first release, or a deletion of the store, can cause that."""
-    with contextlib.ExitStack() as stack:
-        events: inotify.Inotify | None = None
+    def _hand_over(self, daemon: socket.socket) -> None:
+        # A daemon that has died may still have left orders.
         with contextlib.suppress(OSError):
-            stack.callback((watching := inotify.Inotify()).close)
-            watching.watch(os.path.join(path, SEGMENTS), inotify.DELETE)
-            watching.watch(path, inotify.MOVE_SELF)
-            for _, fds in kept.values():
-                watching.watch(f"/proc/self/fd/{fds[0]}", inotify.CLOSE_WRITE)
-            events = watching
-        while not _is_ready([listener], 0):
-            for segment in [each for each in kept if not os.path.exists(os.path.join(path, SEGMENTS, each))]:
-                _drop(kept, segment)
-            if not kept:
-                _remove_own_socket(path)
+            for message, fds in [*self._kept.values(), (protocol.Done(), [])]:
+                self._wait({daemon.fileno(): select.POLLOUT})
+                socket.send_fds(daemon, [protocol.encode(message)], fds)
+
+    def _obey(self, daemon: socket.socket) -> bool:
+        """Whether the daemon left on purpose."""
+        while True:
+            if self._needs_standby:
+                self._wait({daemon.fileno(): select.POLLIN})
+            try:
+                packet, fds, _, _ = socket.recv_fds(daemon, protocol.MAX_MESSAGE, 2)
+            except ConnectionResetError:  # It comes before what the daemon had sent.
+                continue
+            if not packet:
                 return False
-            if restarter.command and any(_is_dead(path, segment, fds[0]) for segment, (_, fds) in kept.items()):
-                restarter.start_daemon()
-            _is_ready([listener] if events is None else [listener, events.fd], _PAUSE if events is None else None)
-            if events is not None:
+            message = protocol.decode_for_keeping(packet)
+            if isinstance(message, protocol.Restart):
+                for fd in fds:
+                    with File(fd) as file:
+                        self._restart = json.load(file)
+                continue
+            if not isinstance(message, protocol.Preserve | protocol.Free):
+                return True
+            # A daemon gives its first order when it has everything and watches us.
+            self._needs_standby = False
+            self._replace_standby(None)
+            self._drop(message.id)
+            if isinstance(message, protocol.Preserve) and fds:
+                self._kept[message.id] = message, fds
+
+    def _drop(self, segment: str) -> None:
+        for fd in self._kept.pop(segment, (None, ()))[1]:
+            os.close(fd)
+
+    def _fork_standby(self) -> None:
+        """A standby has what we had at its fork, so each change needs a new one."""
+        self._needs_standby = True
+        with contextlib.suppress(OSError):
+            self._events = self._events or inotify.Inotify()
+        with contextlib.suppress(OSError):
+            ours, theirs = socket.socketpair()
+            if not (pid := os.fork()):
+                ours.close()
+                if self._standby is not None:
+                    self._standby.link.close()
+                self._standby = None
+                raise _IsStandby(theirs)
+            theirs.close()
+            self._replace_standby(_Standby(pid, ours))
+
+    def _replace_standby(self, new: _Standby | None) -> None:
+        old, self._standby = self._standby, new
+        if old is not None:
+            # First, or it would take over.
+            with old.link, contextlib.suppress(ProcessLookupError):
+                os.kill(old.pid, signal.SIGKILL)
+
+    def _wait(self, events: dict[int, int], seconds: float = math.inf) -> bool:
+        """Whether one of the events came in time. Every wait is this one, which replaces a standby that dies."""
+        until = time.monotonic() + seconds
+        while True:
+            poller, left = select.poll(), max(until - time.monotonic(), 0)
+            for fd, event in events.items():
+                poller.register(fd, event)
+            if self._standby is not None:
+                poller.register(self._standby.link, select.POLLIN)
+            elif self._needs_standby:
+                left = min(left, _PAUSE)
+            ready = dict(poller.poll(None if left == math.inf else 1000 * left))
+            if self._standby is not None and ready.pop(self._standby.link.fileno(), 0):
+                self._standby.link.close()
+                self._standby = None
+            if self._standby is None and self._needs_standby:
+                self._fork_standby()
+            if ready or time.monotonic() >= until:
+                return bool(ready)
+
+    def _await_daemon(self) -> bool:
+        """False once there is no point in that, as when the store has been deleted."""
+        calling = {self._listener.fileno(): select.POLLIN}
+        if self._kept and self._needs_daemon and self._start_daemon(calling):
+            return True
+        watches: list[int] = []
+        events = self._events if self._watch(watches) else None
+        while not self._wait(calling, 0):
+            gone = [each for each in self._kept if not os.path.exists(os.path.join(self._path, SEGMENTS, each))]
+            for segment in gone:
+                self._drop(segment)
+            if not self._kept or not self._is_reachable():
+                return False
+            if gone:
+                self._fork_standby()
+            if any(_is_dead(self._path, each, fds[0]) for each, (_, fds) in self._kept.items()):
+                self._start_daemon(calling)
+            if events is None:
+                self._wait(calling, _PAUSE)
+            else:
+                self._wait({**calling, events.fd: select.POLLIN})
                 # The kernel reports a close just before it drops the lock.
-                _is_ready([listener], _SETTLING)
+                self._wait(calling, _SETTLING)
                 events.read()
-    return True
+        if self._events is not None:
+            for watch in watches:
+                self._events.unwatch(watch)
+        return True
+
+    def _watch(self, watches: list[int]) -> bool:
+        """Whether every change that matters will be an event."""
+        if (events := self._events) is None:
+            return False
+        try:
+            watches.append(events.watch(os.path.join(self._path, SEGMENTS), inotify.DELETE))
+            watches.append(events.watch(self._path, inotify.MOVE_SELF | inotify.DELETE))
+            for _, fds in self._kept.values():
+                watches.append(events.watch(f"/proc/self/fd/{fds[0]}", inotify.CLOSE_WRITE))
+        except OSError:
+            return False
+        return True
+
+    def _start_daemon(self, calling: dict[int, int]) -> bool:
+        """Whether one has called soon after."""
+        command, environment = self._restart
+        if not command:
+            return False
+        if self._wait(calling, self._started + _PAUSE - time.monotonic()):
+            return True
+        # It would make a store again that has been deleted.
+        if not (os.path.isdir(os.path.join(self._path, SEGMENTS)) and self._is_reachable()):
+            return False
+        self._started, quiet = time.monotonic(), subprocess.DEVNULL
+        with contextlib.suppress(OSError):
+            subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, start_new_session=True)
+        return self._wait(calling, _PAUSE)
+
+    def _is_reachable(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(os.path.join(self._path, KEEPER_SOCKET)), os.fstat(self._entry))
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    def _remove_socket(self) -> None:
+        if self._is_reachable():
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self._path, KEEPER_SOCKET))
 
 
 def _is_dead(path: str, segment: str, memory: int) -> bool:
@@ -139,10 +246,3 @@ def _is_dead(path: str, segment: str, memory: int) -> bool:
             return not is_held and refcount.survey(directory, segment, footer) is refcount.Verdict.DEAD
     except (OSError, Error):
         return False
-
-
-def _remove_own_socket(path: str) -> None:
-    """The first release's daemon does not know of it, and so could never remove the store's directory."""
-    with contextlib.suppress(OSError):
-        if os.path.samestat(os.stat(entry := os.path.join(path, KEEPER_SOCKET)), os.fstat(1)):
-            os.unlink(entry)

@@ -1,12 +1,15 @@
 """The keeper, through which overflow memory outlives the daemon."""
 
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,8 +17,10 @@ import pytest
 
 import shmarray as sa
 from shmarray._os import limits
+from shmarray._store import launch
 from tests.support import (
     MIB,
+    PRELUDE,
     cli,
     entries,
     frozen,
@@ -40,7 +45,7 @@ def on_disk(base, monkeypatch):
     yield
     try:
         stop_daemon()
-        wait_until(lambda: not keepers(), "the keeper to leave")
+        wait_until(lambda: not keepers() and not keepers("standby"), "the keeper and its standby to leave")
         assert os.listdir(folder) == []
     finally:
         shutil.rmtree(folder)
@@ -48,6 +53,11 @@ def on_disk(base, monkeypatch):
 
 def memfds_of(pid):
     return sum("memfd:shmarray" in target for target in open_files(pid))
+
+
+def is_watching(pid):
+    with contextlib.suppress(FileNotFoundError):
+        return any("inotify wd" in entry.read_text() for entry in Path(f"/proc/{pid}/fdinfo").iterdir())
 
 
 ENDS = {
@@ -112,7 +122,7 @@ def test_it_starts_no_daemon_after_one_in_the_foreground_and_again_after_the_nex
         assert b"serving" in daemon.stderr.readline()
         daemon.kill()
     # It watches the directory only once it has done any restart.
-    wait_until(lambda: any("inotify" in target for target in open_files(keeper)))
+    wait_until(lambda: is_watching(keeper))
     assert (starts(), sa.attach("x").sum()) == (2, 2)
     kill_daemon()
     wait_until(lambda: starts() == 4)
@@ -135,7 +145,7 @@ def test_it_sleeps_and_is_there_only_while_there_is_something_to_keep(base, monk
     sa.ones(2, name="x", keep=True)
     keeper = psutil.Process(wait_until(keepers)[0])
     stop_daemon()
-    wait_until(lambda: any("inotify" in target for target in open_files(keeper.pid)))
+    wait_until(lambda: is_watching(keeper.pid))
     wait_until(lambda: keeper.status() == psutil.STATUS_SLEEPING)
     # Another store's daemon tidies those beside it that have none.
     assert python("print(sa.ones(1).size)", env={**os.environ, "SHMARRAY_STORE": "other"}) == "1"
@@ -146,6 +156,83 @@ def test_it_sleeps_and_is_there_only_while_there_is_something_to_keep(base, monk
     with monkeypatch.context() as patch:
         patch.setenv("SHMARRAY_DIR", str(base))
         assert (sa.ones(MIB).size, psutil.Process(sa.stats().daemon_pid).children()) == (MIB, [])
+
+
+def ready(role, besides=None):
+    """Its pid, once it sleeps."""
+    (pid,) = wait_until(lambda: [pid for pid in keepers(role) if pid != besides])
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
+    return pid
+
+
+@pytest.mark.parametrize("first", ["daemon", "keeper"])
+def test_the_survivor_of_a_kill_needs_no_new_interpreter(first, tmp_path):
+    # The daemon's Python goes, so that nothing can be started.
+    (interpreter := tmp_path / "python").symlink_to(sys.executable)
+    subprocess.run([interpreter, *launch.command(str(store_path()))[1:]], check=True)
+    # More than a socket holds.
+    arrays = [sa.full(1, number, name=str(number)) for number in range(400)]
+    sa.set_keep("399", True)
+    del arrays[-1]
+    interpreter.unlink()
+    interpreter.write_text("#!/bin/sh\n")
+    interpreter.chmod(0o700)
+    daemon, keeper = sa.stats().daemon_pid, ready("keeper")
+    if first == "keeper":
+        kill(keeper)
+        keeper = ready("keeper")
+    kill(daemon)
+    for _ in range(3):
+        ready("standby")
+        kill(keeper)
+        keeper = ready("keeper")
+        kill(ready("standby"))
+    assert (len(sa.names()), sa.attach("399")[0]) == (400, 399)
+    wait_until(lambda: (keepers(), keepers("standby")) == ([keeper], []))
+    sa.unlink("399")
+
+
+def test_nothing_is_lost_with_a_keeper_that_dies_while_no_daemon_runs():
+    sa.ones(2, name="x", keep=True)
+    stop_daemon()
+    standby = ready("standby")
+    kill(ready("keeper"))
+    assert (ready("keeper"), starts(), sa.attach("x").sum()) == (standby, 1, 2)
+    sa.unlink("x")
+
+
+def test_nothing_is_lost_with_a_keeper_that_dies_as_it_hands_over():
+    arrays = [sa.full(1, number, name=str(number)) for number in range(600)]
+    stop_daemon()
+    ready("standby")
+    keeper = ready("keeper")
+    starting = f"""
+        from shmarrayd import keeping, main
+        def adopt(*arguments, original=keeping.Keeping._adopt):
+            os.kill({keeper}, signal.SIGKILL)
+            keeping.Keeping._adopt = original
+            original(*arguments)
+        keeping.Keeping._adopt, sys.argv[1:] = adopt, [{str(store_path())!r}]
+        main.main()
+    """
+    subprocess.run([sys.executable, "-c", PRELUDE + textwrap.dedent(starting)], stderr=subprocess.PIPE, check=True)
+    assert (has_exited(keeper), len(sa.names())) == (True, len(arrays))
+
+
+def test_one_that_no_daemon_can_reach_leaves():
+    held = sa.ones(2)
+    stop_daemon()
+    both = ready("standby"), ready("keeper")
+    (store_path() / "keeper.sock").unlink()
+    wait_until(lambda: all(map(has_exited, both)))
+    assert (sa.zeros(1).size, held.sum()) == (1, 2)
+
+
+def test_it_has_none_of_the_files_of_the_daemon_that_forked_it():
+    with sa.lock("taken"):
+        held = sa.ones(2)
+    others = [os.path.basename(target) for target in open_files(ready("keeper")) if "socket:" not in target]
+    assert (sorted(others), held.sum()) == ([*["daemon.log"] * 3, "keeper.sock", "memfd:shmarray (deleted)"], 2)
 
 
 @pytest.mark.parametrize("has_daemon", [True, False])
@@ -162,7 +249,7 @@ def test_what_dies_after_the_daemon_was_stopped_is_still_freed():
     held = sa.ones(MIB)
     keeper = wait_until(keepers)[0]
     stop_daemon()
-    wait_until(lambda: any("inotify" in target for target in open_files(keeper)))
+    wait_until(lambda: is_watching(keeper))
     del held
     wait_until(lambda: has_exited(keeper) and not entries("segments"))
 

@@ -2,7 +2,7 @@
 
 import importlib.resources
 
-hiddenimports = ["shmarrayd.main", "shmarrayd.gpu_worker", "shmarrayd.keeper"]
+hiddenimports = ["shmarrayd.main", "shmarrayd.gpu_worker"]
 _folders = [("shmarray", importlib.resources.files("shmarray"))]
 for _package, _folder in _folders:
     for _entry in _folder.iterdir():

@@ -9,7 +9,7 @@ def _run_as_daemon() -> None:
     from shmarray._store import launch
 
     launch.is_hooked = True
-    if len(sys.argv) > 1 and sys.argv[1] in [launch.FROZEN_FLAG + name for name in ("main", "gpu_worker", "keeper")]:
+    if len(sys.argv) > 1 and sys.argv[1] in [launch.FROZEN_FLAG + name for name in ("main", "gpu_worker")]:
         sys.exit(importlib.import_module(sys.argv.pop(1).replace(launch.FROZEN_FLAG, "shmarrayd.")).main())
 
 
