@@ -1,6 +1,7 @@
 """The inside of torch's `DataLoader`. Without any of these private names, that part works as it does in stock torch."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,7 +13,6 @@ from shmarray._interop import private, torch as tensors
 
 T = TypeVar("T")
 
-_CONTEXT = "_DataLoader__multiprocessing_context"
 _utils = private.find(torch.utils.data, "_utils")
 pin_batch = private.find(_utils, "pin_memory.pin_memory")
 
@@ -29,15 +29,32 @@ class Loader(torch.utils.data.DataLoader[T]):
     if private.find(torch.utils.data.DataLoader, "_get_iterator") is not None:
 
         def _get_iterator(self) -> Any:
-            overrides = self._engine_attributes()
-            # Not through the property, which takes only multiprocessing's own contexts.
-            if private.find(self, _CONTEXT, False) is not False:
-                overrides[_CONTEXT] = self._engine_context(self.multiprocessing_context or torch.multiprocessing)
-            vars(copy := object.__new__(type(self))).update(vars(self), **overrides)
-            iterator = super(Loader, copy)._get_iterator()
-            # Another base class may have changed the loader. torchdata's forgets the state that it has resumed from.
-            vars(self).update((name, value) for name, value in vars(copy).items() if name not in overrides)
-            return iterator
+            context = self._engine_context(self.multiprocessing_context or torch.multiprocessing)
+            seen: Any = _AsTheEngineSeesIt(self, {**self._engine_attributes(), "multiprocessing_context": context})
+            return super(Loader, seen)._get_iterator()
+
+
+class _AsTheEngineSeesIt:
+    """A loader with a few attributes replaced. A copy of the loader would run its `__del__`."""
+
+    def __init__(self, loader: object, replaced: dict[str, Any]) -> None:
+        vars(self).update(replaced, _shmarray_loader=loader)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._shmarray_loader)
+
+    def __getattr__(self, name: str) -> Any:
+        # A method of another base class, such as torchdata's, may be what builds the iterator.
+        found = getattr(self._shmarray_loader, name)
+        is_method = isinstance(found, types.MethodType) and found.__self__ is self._shmarray_loader
+        return types.MethodType(found.__func__, self) if is_method else found
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._shmarray_loader, name, value)
+
+    def __len__(self) -> int:
+        return len(self._shmarray_loader)
 
 
 def replace_in_workers(replace: Callable[[Any, Any], tuple[Any, Any]]) -> bool:
@@ -80,6 +97,12 @@ def take_tensor_rows(dataset: Any, take: Callable[[Array], Array | None]) -> Any
     if len(taken) < len(columns):
         return None
     return tensors.tensor_of(taken[0]) if is_single else list(map(tensors.tensor_of, taken))
+
+
+def storage_id(owner: Any) -> int:
+    """The same for a storage and all the tensors that view it, while they live."""
+    storage = owner.untyped_storage() if isinstance(owner, torch.Tensor) else owner
+    return private.find(storage, "_cdata") or storage.data_ptr()
 
 
 def collated(stacked: Array) -> torch.Tensor | None:

@@ -1,9 +1,10 @@
 """Stacking samples into slots, and sending a batch from a worker to its consumer."""
 
+import itertools
 import math
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from shmarray._client import store as stores
 from shmarray._interop.multiprocessing import REDUCERS
 from shmarray._os import fork, native
 from shmarray._pickling import packing
-from shmarray._transport import slots, worker_slots
+from shmarray._transport import blocks, slots, worker_slots
+from shmarray._transport.blocks import Block
 
 # A small array's bytes or a large one's slot, and then the offset, dtype, shape and strides.
 _Leaf = tuple[bytearray | int, int, dtypes.Spelling, tuple[int, ...], tuple[int, ...]]
@@ -82,41 +84,49 @@ class Message:
         if OnGpu in map(type, packed.leaves):
             self._reduced: Any = operator.getitem, ([batch], 0)
             return
-        arrays = _into_slots(_pool, packed.leaves, 1 if pinned and pins_small_ones else slots.SMALLEST)
         used: dict[slots.Slot, int] = {}
-        leaves: list[_Leaf] = []
-        for array, slot in arrays:
-            where = bytearray(array.ravel("K").tobytes()) if slot is None else used.setdefault(slot, len(used))
-            offset = 0 if slot is None else slots.offset_in(slot.mapping, array)
-            leaves.append((where, offset, dtypes.encode(array.dtype), array.shape, array.strides))
+        leaves: dict[int, _Leaf] = {}
+        for block, home, start in _place(_pool, blocks.of(packed), 1 if pinned and pins_small_ones else slots.SMALLEST):
+            where = home if isinstance(home, bytearray) else used.setdefault(home, len(used))
+            for index, array, offset, strides in block.members:
+                leaves[index] = where, start + offset, dtypes.encode(array.dtype), array.shape, strides
         ids, dropped = [slot.mapping.id for slot in used], _pool.send(list(used))
-        arguments = _pool.store.path, os.getpid(), ids, dropped, pinned, packed.type, leaves, packed.pickle
+        table = [leaves[index] for index in range(len(leaves))]
+        arguments = _pool.store.path, os.getpid(), ids, dropped, pinned, packed.type, table, packed.pickle
         self._reduced = _receive, arguments
 
     def __reduce__(self) -> Any:
         return self._reduced
 
 
-def _into_slots(pool: worker_slots.Pool, arrays: list[Array], smallest: int) -> list[tuple[Array, slots.Slot | None]]:
-    """Small arrays are left for the pipe. Large ones that are not in a slot yet are copied into one together."""
-    placed: list[tuple[Array, slots.Slot | None]] = []
-    to_copy = []
-    for array in arrays:
-        if array.nbytes < smallest:
-            placed.append((layout.packed_copy(array), None))
+def _place(
+    pool: worker_slots.Pool, parts: list[Block], smallest: int
+) -> Iterator[tuple[Block, slots.Slot | bytearray, int]]:
+    """Small blocks are left for the pipe. Large ones that are not in a slot yet are copied into one together."""
+    to_copy: list[Block] = []
+    taken: list[tuple[int, int]] = []
+    for block in parts:
+        if block.size < smallest:
+            block.write(data := bytearray(block.size), 0)
+            yield block, data, 0
             continue
-        if (slot := pool.unsent(array)) is None:
-            to_copy.append(len(placed))
-        placed.append((array, slot))
+        _, first, offset, _ = block.members[0]
+        if (slot := pool.unsent(first)) is not None and block.lies_as_planned():
+            stop = (start := layout.address_of(first) - offset) + block.size
+            # Otherwise two that are to be separate would share memory.
+            if not any(start < high and low < stop for low, high in taken):
+                taken.append((start, stop))
+                yield block, slot, slots.offset_in(slot.mapping, first) - offset
+                continue
+        to_copy.append(block)
     if to_copy:
-        plans = [slots.plan(placed[index][0]) for index in to_copy]
-        lease, offset = pool.take(sum(size for _, size in plans)), 0
-        for index, (strides, size) in zip(to_copy, plans, strict=True):
-            source = placed[index][0]
-            copy: Array = np.ndarray(source.shape, source.dtype, lease, offset, strides)
-            copy[...] = source
-            placed[index], offset = (copy, lease.slot), offset + size
-    return placed
+        *starts, size = itertools.accumulate(
+            (block.size + -block.size % packing.ALIGNMENT for block in to_copy), initial=0
+        )
+        lease = pool.take(size)
+        for block, start in zip(to_copy, starts, strict=True):
+            block.write(lease, start)
+            yield block, lease.slot, start
 
 
 def _receive(

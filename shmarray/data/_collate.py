@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._pickling import adapters, packing
-from shmarray._transport import messages
+from shmarray._pickling import adapters
+from shmarray._transport import blocks, messages
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
@@ -48,7 +48,7 @@ def _stack_unlike(samples: Sequence[Any]) -> Any:
 
 def detach(sample: Any) -> Any:
     """The sample, with no array of the data set's own. A worker's message copies them anyway."""
-    return sample if messages.is_worker() else packing.private_copy(sample, packing.BATCH)
+    return sample if messages.is_worker() else blocks.private_copy(sample)
 
 
 def _is_array(sample: object) -> bool:

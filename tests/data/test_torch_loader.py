@@ -196,7 +196,7 @@ def test_containers_and_broadcast_tensors_arrive_as_their_values():
     vector = sa.Vector(int)
     vector.append(7)
     ((copy, wide),) = sa.torch.DataLoader([(vector, torch.arange(4).expand(3, 4))], None, num_workers=1)
-    assert (list(copy), wide.is_contiguous(), wide[2].tolist()) == ([7], True, [0, 1, 2, 3])
+    assert (list(copy), wide.stride(), wide[2].tolist()) == ([7], (0, 1), [0, 1, 2, 3])
 
 
 def test_the_numpy_loader_serves_data_sets_that_were_written_for_torch():
@@ -218,3 +218,17 @@ def test_only_torchs_engine_gets_anything_but_a_batch_from_collate_fn():
     loader = sa.torch.DataLoader(range(4), 2, num_workers=1, worker_init_fn=in_worker, multiprocessing_context="fork")
     assert ([batch.tolist() for batch in loader], seen.tolist()) == ([[0, 1], [2, 3]], [3, 6])
     assert _worker_loop().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subclass_is_finalised_once_when_it_is_dropped(workers):
+    finalised = []
+
+    class Closing(sa.torch.DataLoader):
+        def __del__(self):
+            finalised.append(id(self))
+
+    loader = Closing(range(4), 2, num_workers=workers, multiprocessing_context="fork" if workers else None)
+    assert ([len(list(loader)) for _ in range(3)], finalised) == ([2] * 3, [])
+    del loader
+    assert len(finalised) == 1
