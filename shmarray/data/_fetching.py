@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
+import operator
 import pickle
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +71,42 @@ def read_samples(dataset: Any, indices: Any) -> Any:
     if getattr(dataset, "__getitems__", None):
         return dataset.__getitems__(indices)
     return [dataset[index] for index in indices]
+
+
+class BatchReader:
+    """Reads several samples in one call, where that gives what `__getitem__` would."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._gives_samples = dataset, False
+        # A subclass with a `__getitem__` of its own has other samples than its parent's `__getitems__`.
+        classes = [vars(cls) for cls in type(dataset).__mro__]
+        nearest: Mapping[str, Any] = next((own for own in classes if "__getitem__" in own or "__getitems__" in own), {})
+        self.reads_at_once = bool(
+            nearest.keys() & {"__getitems__", "_find_records"} and getattr(dataset, "__getitems__", None)
+        )
+
+    def read(self, indices: list[int]) -> Sequence[Any]:
+        if self.reads_at_once and self._are_samples(found := self._dataset.__getitems__(indices), indices):
+            self._gives_samples = True
+            return found  # type: ignore[no-any-return]
+        self.reads_at_once = False
+        return [self._dataset[index] for index in indices]
+
+    def _are_samples(self, found: Any, indices: list[int]) -> bool:
+        """Some return a collated batch, such as `[images, labels]`."""
+        if type(found) not in (list, tuple) or len(found) != len(indices):
+            return False
+        if self._gives_samples or not any(map(functools.partial(_could_be_field, len(indices)), found)):
+            return True
+        # The number of fields does not follow that of the indices.
+        others = indices[:1] if len(indices) > 1 else indices * 2
+        return len(self._dataset.__getitems__(others)) == len(others)
+
+
+def _could_be_field(count: int, item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return bool(item) and all(_could_be_field(count, value) for value in item.values())
+    return operator.length_hint(item, -1) == count
 
 
 @dataclass

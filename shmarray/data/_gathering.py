@@ -18,7 +18,7 @@ def gather(dataset: Any, indices: Any) -> Array | list[Any] | None:
         return take_rows(dataset, indices) if dataset.ndim > 1 else None
     # A subclass with a `__getitem__` of its own has other samples than those that are stored.
     owner = next((cls for cls in type(dataset).__mro__ if "__getitem__" in vars(cls)), None)
-    if owner is None or "_find_records" not in vars(owner) or hasattr(dataset, "__getitems__"):
+    if owner is None or "_find_records" not in vars(owner) or hasattr(type(dataset), "__getitems__"):
         return None
     if (positions := _positions(indices, len(dataset))) is None or (found := dataset._find_records(positions)) is None:
         return None

@@ -14,7 +14,7 @@ import numpy as np
 
 import shmarray as sa
 from shmarray._client import attachment, connection, store
-from shmarray._pickling import values
+from shmarray._pickling import frozen, values
 from shmarray._store import descriptor, protocol, trailer
 from tests.compat import samples
 from tests.support import entries, run, stop_daemon, store_path
@@ -80,7 +80,9 @@ def test_format_1_objects_open_whole():
     assert (stored["list"][:3], stored["list"][3].tolist()) == (["é", b"b", {"k": 1}], [0, 1])
     stored["rows"].extend(np.ones((999, 2)))
     assert (stored["rows"][0].tolist(), len(stored["rows"]), list(stored["strings"])) == ([1, 2], 1000, ["é", ""])
-    cache = sa.data.cached([None, None], "cache")
+    # As its pickle does. No call finds it by name, since nothing says whose samples it has.
+    options = {"version": None, "keep": True, "max_bytes": None}
+    cache = frozen.cached_dataset([None, None], sa.ref(sa.attach("cache")), "cache", options)
     assert (cache[0].tolist(), cache[1]["x"].tolist()) == ([7, 7], [1])
     if importlib.util.find_spec("scipy"):
         matrix = sa.attach("matrix")

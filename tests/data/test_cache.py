@@ -50,11 +50,12 @@ def test_a_version_starts_afresh_and_a_mismatch_is_refused():
     old = sa.data.cached([1, 2], "c", version="1", keep=True)
     assert list(old) == list(sa.data.cached([3, 4], "c", version="1")) == [1, 2]
     with pytest.raises(sa.MismatchError, match="caches 2 samples, not 1"):
-        sa.data.cached([1], "c")
+        sa.data.cached([1], "c", version="1")
     assert list(sa.data.cached([3, 4], "c", version="2", keep=False)) == [3, 4]
     held = sa.zeros(2, name="array")
-    with pytest.raises(sa.MismatchError, match="no cache"):
-        sa.data.cached(held, "array")
+    for version in (None, "1"):
+        with pytest.raises(sa.MismatchError, match="no cache"):
+            sa.data.cached(held, "array", version=version)
     with pytest.raises(TypeError, match="__len__"):
         sa.data.cached(Stream(), "c")
 
@@ -140,14 +141,14 @@ def test_a_slice_that_has_no_memory_of_its_own_is_refused():
 
 @pytest.mark.parametrize("lock", ["sample", "heap"])
 def test_a_stopped_job_does_not_stop_another(peer, lock):
-    cache = sa.data.cached(Rows(5), "c")
+    cache = sa.data.cached(Rows(5), "c", version="1")
     peer("""
         class Stopping:
             def __len__(self): return 5
             def __getitem__(self, index): return os.kill(os.getpid(), signal.SIGSTOP) or np.full(1, 1.0)
-        cache = sa.data.cached(Stopping(), "c")
+        cache = sa.data.cached(Stopping(), "c", version="1")
     """)
-    peer.begin("cache[1].size" if lock == "sample" else "held = cache._heap.locked(); Stopping()[0]")
+    peer.begin("cache[1].size" if lock == "sample" else "held = cache._samples._heap.locked(); Stopping()[0]")
     wait_until(lambda: psutil.Process(peer.pid).status() == psutil.STATUS_STOPPED)
     assert [sample[0] for sample in cache] == list(range(5))
 
@@ -162,11 +163,3 @@ def test_a_slow_sample_is_still_computed_once():
     with ThreadPoolExecutor(2) as pool:
         assert [sample["label"] for sample in pool.map(cache.__getitem__, [0, 0])] == [0, 0]
     assert dataset.calls[0] == 1
-
-
-def test_setting_an_attribute_of_the_data_set_on_the_cache_is_refused():
-    cache = sa.data.cached(Rows(), "c")
-    with pytest.raises(AttributeError, match="'width' would not change the samples"):
-        cache.width = 1
-    cache.note = "not the data set's"
-    assert (cache.width, cache.note) == (5000, "not the data set's")

@@ -3,13 +3,15 @@
 import os
 import random
 import shutil
+import sys
+import threading
 
 import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.data.datasets import WIDTH, Counted
-from tests.support import ROOT, stop_daemon
+from tests.data.datasets import WIDTH, Counted, Rows
+from tests.support import ROOT, python, require_command, stop_daemon
 
 
 def check(dataset, **options):
@@ -85,3 +87,71 @@ def test_the_golden_file_of_format_1_is_used(tmp_path):
     shutil.copy(golden, tmp_path)
     first, second = sa.data.cached([None, None], "golden", version="1", directory=tmp_path)
     assert (first.tolist(), second["x"].tolist(), second["y"]) == ([0, 1, 2], [1.5], "text")
+
+
+def test_a_sample_from_another_store_may_arrive_while_this_job_begins_on_it(tmp_path, new_peer):
+    other, seen = new_peer(SHMARRAY_STORE="other"), []
+
+    def read_in_another_thread():
+        (thread := threading.Thread(target=lambda: seen.append(cache[0].tolist()))).start()
+        thread.join()
+
+    class Interrupted(Rows):
+        def __getitem__(self, index):
+            read_in_another_thread()
+            return np.arange(3)
+
+    def just_before_it_notes_its_pid(frame, event, called):
+        if event == "c_call" and called is os.getpid and "shmarray/data/" in frame.f_code.co_filename:
+            sys.setprofile(None)
+            other(f"sa.data.cached([np.arange(3)], 'c', version='1', directory={str(tmp_path)!r})[0].size")
+            read_in_another_thread()
+
+    cache = sa.data.cached(Interrupted(1), "c", version="1", directory=tmp_path)
+    sys.setprofile(just_before_it_notes_its_pid)
+    assert [cache[0].tolist(), *seen] == [[0, 1, 2]] * 3
+
+
+def test_another_versions_file_may_be_copied_over_a_running_jobs(tmp_path):
+    assert len(list(sa.data.cached(np.full((40, WIDTH), -1, "f4"), "c", version="2", directory=tmp_path / "a"))) == 40
+    cache = sa.data.cached(Rows(), "c", version="1", directory=tmp_path / "b")
+    assert len(list(cache)) == len(list(cache)) == 40
+    (theirs,), (ours,) = (tmp_path / "a").iterdir(), (tmp_path / "b").iterdir()
+    shutil.copy(ours, backup := tmp_path / "backup")
+    copying = threading.Thread(target=lambda: [shutil.copy(each, ours) for each in [backup, theirs] * 100])
+    copying.start()
+    is_over = False
+    while not is_over:
+        is_over = not copying.is_alive()
+        assert (next(iter(sa.data.DataLoader(cache, 40))) == np.arange(40)[:, None]).all()
+    other = sa.data.cached(np.full((40, WIDTH), -1, "f4"), "c", version="2", directory=tmp_path / "b")
+    assert (np.array(list(other)) == -1).all()
+
+
+def test_a_file_of_a_later_format_is_refused_and_left_alone(tmp_path):
+    sa.data.cached([1], "c", directory=tmp_path)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(later := b"SHMCACHE\2" + path.read_bytes()[9:])
+    with pytest.raises(sa.FormatError, match="later format, 2; upgrade"):
+        sa.data.cached([1], "c", directory=tmp_path)
+    assert path.read_bytes() == later
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    sa.data.cached([1], "c", directory="~/c")
+    assert [path.parent for path in tmp_path.rglob("*.samples")] == [tmp_path / "home" / "c"]
+
+
+def test_it_leaves_a_tenth_of_the_disk(tmp_path):
+    setup = f"mount -t tmpfs -o size=10m small {tmp_path}"
+    require_command("unshare", "-Urm", "sh", "-c", setup)
+    code = f"""
+        import shutil
+        cache = sa.data.cached(np.ones((400, 5000)), "cache", directory={str(tmp_path)!r})
+        print(sum(row.sum() for row in [*cache, *cache]), shutil.disk_usage({str(tmp_path)!r}).free)
+        os.kill(sa.stats().daemon_pid, signal.SIGTERM)
+    """
+    total, free = python(code, wrapper=("unshare", "-Urm", "sh", "-c", f'{setup} && exec "$@"', "sh")).split()
+    assert float(total) == 4e6 and 1 << 20 <= int(free) < 1_100_000
