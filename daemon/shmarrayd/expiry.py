@@ -6,16 +6,18 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shmarray._os import locks, procfs
+from shmarray._os import locks, pipes, procfs
 from shmarray._store import holds
 from shmarray._store.directory import HOLDS
 from shmarrayd.segments import Segments
 
-# After a ticket's sender and the sender's parents have exited: time for a receiver that is still starting.
+# After nobody is left to send or read a ticket: time for a receiver that is still starting, or that one look missed.
 TICKET_GRACE = 5.0
 # In another PID namespace, a parent that never used the store cannot be seen at all.
 UNSEEN_TICKET_GRACE = 60.0
 _UNSEEN_SENDER_POLL = 1.0
+# The kernel tells nobody but a pipe's writers that its last reader has gone.
+_PIPE_POLL = 2.0
 
 
 class Review(NamedTuple):
@@ -33,6 +35,8 @@ class HoldExpiry:
         self._daemon_lock = daemon_lock
         self._pid_namespace = procfs.pid_namespace() if procfs.shows_own_pids() else None
         self._orphaned_at = orphaned_at
+        # By pipe: the descriptor that showed a reader at the last review.
+        self._readers: dict[int, str | None] = {}
 
     def review(self) -> Review:
         """Remove the holds that have expired."""
@@ -41,7 +45,8 @@ class HoldExpiry:
         senders: set[int] = set()
         orphaned_at: dict[str, float] = {}
         due = math.inf
-        start_time = functools.cache(procfs.start_time)
+        start_time, can_inspect = functools.cache(procfs.start_time), functools.cache(pipes.can_inspect)
+        hints, self._readers = self._readers, {}
         for entry in directory.entries(HOLDS):
             segment, hold = holds.parse(entry)
             expires_at = math.inf
@@ -53,13 +58,19 @@ class HoldExpiry:
                 if idle_since := self._segments.judge(segment, start_clock=True).idle_since:
                     expires_at = idle_since + hold.seconds
             elif isinstance(hold, holds.Ticket):
-                if sender := self._visible_sender(hold, start_time):
+                pids, visible = [pid for pid, _ in hold.senders], hold.pid_namespace == self._pid_namespace
+                if (pipe := hold.pipe if visible else 0) and pipe not in self._readers:
+                    self._readers[pipe] = pipes.find_reader(pipe, hints.get(pipe), pids)
+                # If the sender's descriptors are hidden, so may those of its readers be.
+                goes_by_pipe = pipe and all(map(can_inspect, pids))
+                if self._readers.get(pipe):
+                    due = min(due, now + _PIPE_POLL)
+                elif not goes_by_pipe and (sender := self._visible_sender(hold, start_time)):
                     senders.add(sender)
-                elif self._has_unseen_sender(hold):
+                elif not goes_by_pipe and self._has_unseen_sender(hold):
                     due = min(due, now + _UNSEEN_SENDER_POLL)
                 else:
                     orphaned_at[entry] = self._orphaned_at.get(entry, now)
-                    visible = hold.pid_namespace == self._pid_namespace
                     expires_at = orphaned_at[entry] + (TICKET_GRACE if visible else UNSEEN_TICKET_GRACE)
             if expires_at <= now:
                 directory.remove(f"holds/{entry}")

@@ -149,8 +149,12 @@ def wait_for_late_frees(seconds: float | None = None) -> bool:
     return bool(late_frees)
 
 
+def known() -> list[Store]:
+    return list(_by_path.values())
+
+
 def any_is_foreign() -> bool:
-    return any(map(Store.is_foreign, list(_by_path.values())))
+    return any(map(Store.is_foreign, known()))
 
 
 def _close_all() -> None:

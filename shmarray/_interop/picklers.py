@@ -6,7 +6,7 @@ from typing import Any
 
 from shmarray import _extras
 from shmarray._interop import private
-from shmarray._pickling import transit
+from shmarray._interop.multiprocessing import teach
 
 # By module: the classes that pickle only for another process.
 _SENDERS = {
@@ -21,7 +21,7 @@ _GENERAL = ("cloudpickle", "dill", "joblib.externals.cloudpickle")
 
 def _teach(module: str, name: str, *, is_sender: bool) -> None:
     if (pickler := private.find(sys.modules[module], name)) is not None:
-        transit.teach(pickler, is_sender=is_sender)
+        teach(pickler, is_sender=is_sender)
 
 
 def _teach_loky(name: str) -> None:
@@ -33,7 +33,7 @@ def _teach_loky(name: str) -> None:
     # At each dump, because `set_loky_pickler` makes a new class.
     @functools.wraps(dump)
     def taught_dump(*args: Any, **kwargs: Any) -> Any:
-        transit.teach(current_pickler())
+        teach(current_pickler())
         return dump(*args, **kwargs)
 
     module.dump = taught_dump  # type: ignore[attr-defined]

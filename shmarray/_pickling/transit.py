@@ -12,7 +12,7 @@ from shmarray._arrays import Array, dtypes, places
 from shmarray._client import Mapping, store as stores, tickets
 from shmarray._errors import PrivateCopyWarning
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import frozen, packing
+from shmarray._pickling import adapters, frozen, packing
 from shmarray._pickling.adapters import ADAPTERS, ARRAYS, CONTAINERS, GPU_ARRAYS, OTHER, Adapter
 
 _TAUGHT = "_shmarray_taught"
@@ -25,12 +25,26 @@ _warned_about: set[stores.Store] = set()
 class _Segments:
     """Pickles as an array's two mappings. The pickler's memo then lets all arrays in them share one attach."""
 
-    def __init__(self, value: Mapping, memory: Mapping, ticket: str | None) -> None:
-        self.value, self.memory, self.ticket = value, memory, ticket
+    def __init__(self, value: Mapping, memory: Mapping, ticket: str | None, is_own: bool) -> None:
+        self.value, self.memory, self.ticket, self._is_own = value, memory, ticket, is_own
 
     def __reduce__(self) -> Any:
         memory = self.memory
-        return frozen.attach_segments, (memory.store.raw_path, self.value.id, memory.id, memory.mode, self.ticket)
+        arguments = memory.store.raw_path, self.value.id, memory.id, memory.mode, self.ticket
+        return frozen.attach_segments, (*arguments, True) if self._is_own else arguments
+
+
+class TensorBytes:
+    """Pickles as the array under a tensor's storage."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __reduce__(self) -> Any:
+        return np.asanyarray, (self.array,)
+
+
+adapters.register(TensorBytes, _TENSOR_BYTES := Adapter())
 
 
 class Message:
@@ -38,23 +52,21 @@ class Message:
 
     def __init__(self, *, with_tickets: bool) -> None:
         self._with_tickets = with_tickets
-        self.segments: dict[tuple[int, int], _Segments] = {}
+        self.issued = tickets.Issued()
+        self.segments: dict[tuple[int, int, bool], _Segments] = {}
         self._has_waited = False
 
     def reduce(self, obj: Any, adapter: Adapter) -> Any:
         """NotImplemented for whatever has no shared bytes, so that it is pickled as usual."""
         if adapter is ARRAYS or adapter is GPU_ARRAYS:
             return self._reduce_array(obj)
+        if adapter is _TENSOR_BYTES:
+            return self._reduce_array(obj.array, of_tensor=True)
         if adapter is CONTAINERS and stores.any_is_foreign():
             found = map(places.locate, packing.pack(obj).leaves)
             if not all(place is None or self._can_reach(place.value.store) for place in found):
                 return NotImplemented
         return adapter.send(obj)
-
-    def withdraw(self) -> None:
-        for segments in self.segments.values():
-            if segments.ticket is not None:
-                tickets.redeem(segments.value.store, segments.ticket)
 
     def _can_reach(self, store: stores.Store) -> bool:
         """False, with one warning, if this process has become another user and so cannot make a ticket."""
@@ -70,26 +82,33 @@ class Message:
             )
         return False
 
-    def _reduce_array(self, array: Array) -> Any:
-        place = places.locate_unmodified(array)
-        if place is None:
+    def _reduce_array(self, array: Array, *, of_tensor: bool = False) -> Any:
+        if (place := places.locate_unmodified(array)) is None:
             return NotImplemented
-        key = id(place.value), id(place.memory)
+        is_on_host = place.memory.backing.device is None
+        # A tensor is not copied, because torch shares every tensor that multiprocessing sends, of any size.
+        if is_on_host and not of_tensor and place.is_received:
+            return NotImplemented
+        is_own = is_on_host and of_tensor and place.memory.mode == "r"
+        key = id(place.value), id(place.memory), is_own
         if key not in self.segments:
             if not self._can_reach(place.value.store):
                 return NotImplemented
-            if place.memory.backing.device is not None and not self._has_waited:
+            if not is_on_host and not self._has_waited:
                 gpu.before_handing_over([array])
                 self._has_waited = True
             place.memory.note_export()
-            ticket = tickets.issue(place.value) if self._with_tickets else None
-            self.segments[key] = _Segments(place.value, place.memory, ticket)
+            if (ticket := tickets.issue(place.value) if self._with_tickets else None) is not None:
+                self.issued[ticket] = place.value.store
+            self.segments[key] = _Segments(place.value, place.memory, ticket, is_own)
         layout = dtypes.encode(array.dtype), array.shape, array.strides, place.offset
         return frozen.array_in, (self.segments[key], *layout, array.flags.writeable)
 
 
-def teach(pickler_class: Any, *, is_sender: bool = True) -> None:
+def teach(pickler_class: Any, dumped: Callable[[tickets.Issued], None], *, is_sender: bool = True) -> None:
     """Make a pickler send shared arrays by reference. Without `is_sender`, only while a sender's `dump` runs.
+
+    `dumped` gets the tickets of each finished message.
 
     We use `reducer_override`, because it sees subclasses, may decline, and outranks the reducers that torch registers.
     """
@@ -124,10 +143,12 @@ def teach(pickler_class: Any, *, is_sender: bool = True) -> None:
         except BaseException:
             # The message will never be sent, so nothing is in transit.
             while messages:
-                messages.popitem()[1].withdraw()
+                tickets.withdraw(messages.popitem()[1].issued)
             raise
         if outer is not None:
             outer.update(messages)
+        else:
+            dumped({ticket: store for message in messages.values() for ticket, store in message.issued.items()})
 
     def dump(pickler: Any, obj: Any) -> None:
         if is_sender or _messages.get() is not None:

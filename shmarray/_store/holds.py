@@ -1,18 +1,24 @@
 """The kinds of hold, and how each is spelt under holds/: `<id>.<kind>.<details>`."""
 
+import contextlib
 import functools
 import math
 import os
 from typing import NamedTuple
 
+from shmarray._os import fork
 from shmarray._store.directory import Directory
 
 _ID_LENGTH = 32
 
 
 class Ticket(NamedTuple):
-    """A reference in transit. It lasts until it is received, or its sender and the sender's parents have all exited."""
+    """A reference in transit. It lasts until it is received, or nobody can read from the pipe that it was written to.
 
+    If that pipe is not known, it lasts until its sender and the sender's parents have all exited.
+    """
+
+    # Random digits, and then the `pipe_suffix`.
     nonce: str
     pid_namespace: int
     # The pid and start time of the sender and its parents. A start time of 0 is unknown.
@@ -20,6 +26,17 @@ class Ticket(NamedTuple):
 
     def entry(self, segment: str) -> str:
         return f"{segment}.ticket.{self.nonce}.{self.pid_namespace}.{_spell(self.senders)}"
+
+    @property
+    def pipe(self) -> int:
+        """The inode of the pipe, or of the socket that receives it. 0 if it is not known."""
+        digits = self.nonce.partition("-")[2]
+        return int(digits) if digits.isdecimal() else 0
+
+
+def pipe_suffix(inode: int) -> str:
+    """Always of one length, so that it can be changed inside a pickle."""
+    return f"-{inode:020}"
 
 
 @functools.lru_cache(maxsize=1)
@@ -80,6 +97,12 @@ def add(directory: Directory, entry: str) -> str:
     except FileExistsError:
         pass
     return entry
+
+
+def release(directory: Directory, entry: str) -> None:
+    """Remove a hold on a segment that the caller does not hold. The daemon looks at a segment when it is closed."""
+    with contextlib.suppress(FileNotFoundError), fork.guard, directory.open_segment(segment_of(entry), os.O_RDWR):
+        directory.remove(f"holds/{entry}")
 
 
 def presence_byte(pid_namespace: int, pid: int) -> int:

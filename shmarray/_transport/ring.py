@@ -14,7 +14,6 @@ A *position* counts the bytes ever written, and its place in the ring is that mo
 """
 
 import contextlib
-import os
 from typing import NamedTuple
 
 from shmarray._arrays import Array
@@ -22,7 +21,6 @@ from shmarray._arrays.growing import Growing
 from shmarray._client import Store, attachment, creation, mapping as mappings
 from shmarray._client.part_locks import BRIEFLY, Busy, ShortLock
 from shmarray._errors import Error, StoreFullError
-from shmarray._os import fork
 from shmarray._os.ordering import fence, full_fence
 from shmarray._store import holds, sizes
 from shmarray._store.directory import Directory
@@ -303,12 +301,10 @@ class Ring:
             return
         for entry in links.decode().split():
             path = f"holds/{entry}"
-            if are_mapped or mappings.find(segment := holds.segment_of(entry), "r+") is not None:
+            if are_mapped or mappings.find(holds.segment_of(entry), "r+") is not None:
                 directory.remove(path)
             elif directory.has(path):
-                # The daemon looks at a segment when somebody closes it, and this process has nothing to close later.
-                with contextlib.suppress(FileNotFoundError), fork.guard, directory.open_segment(segment, os.O_RDWR):
-                    directory.remove(path)
+                holds.release(directory, entry)
 
     def has_ended(self, reader: int, until: float) -> bool:
         """Whether it has been shut down, and the reader has had everything."""
