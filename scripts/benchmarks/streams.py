@@ -250,7 +250,7 @@ def fan_out(count=100):
     frame = np.ones(1080 * 1920 * 3, np.uint8)
 
     def contender(subscribers):
-        topic = sa.Topic()
+        topic = sa.Topic(8)
 
         def subscribe():
             for each in topic.subscribe():

@@ -1,6 +1,5 @@
 """From a table entry to an array over shared memory, and from an array back to where it lies."""
 
-import contextlib
 import functools
 import os
 import warnings
@@ -12,7 +11,7 @@ import numpy as np
 from shmarray._arrays import Array, dtypes, layout, memories
 from shmarray._client import Mapping, attachment, mapping as mappings
 from shmarray._client.backings import user_file
-from shmarray._errors import FormatError, PrivateCopyWarning
+from shmarray._errors import FormatError, NotFoundError, PrivateCopyWarning
 from shmarray._store.descriptor import ArrayEntry
 
 
@@ -33,6 +32,26 @@ class Place(NamedTuple):
 
     def entry(self, array: Array) -> ArrayEntry:
         return ArrayEntry(dtypes.encode(array.dtype), array.shape, array.strides, self.offset)
+
+    @property
+    def is_in_carrier(self) -> bool:
+        """Whether it is an array of a message or a batch, or a loan. The user has not put those in the store."""
+        memory = self.memory
+        return self.value is memory and (memory.descriptor.carrier or memory.export_flag is not None)
+
+    @property
+    def loan(self) -> Any:
+        return None if self.memory.loan is None else self.memory.loan()
+
+    @property
+    def is_received(self) -> bool:
+        """Such an array counts as private, since a small one is."""
+        return self.is_in_carrier and self.loan is None
+
+    def is_container_header(self, array: Array) -> bool:
+        """It stays where it is even in a copy, since by then the container has copied itself."""
+        stored = self.memory.descriptor
+        return stored.adopts or (stored.grows and array.size > 0 and not self.offset)
 
 
 def _measure(spelling: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[dtypes.DType, int, int]:
@@ -122,17 +141,32 @@ def may_overlap(one: Array, other: Array) -> bool:
     return first.memory is not second.memory and first.memory.id == second.memory.id
 
 
+def for_tensor(array: Array, own: dict[str, Mapping]) -> Array:
+    """torch ignores the read-only flag. So a read-only array moves to a mapping in which no other result lies.
+
+    `own` has those mappings by id, so that the tensors of one object share them.
+    """
+    if array.flags.writeable or (place := locate(array)) is None or (memory := place.memory).origin is not None:
+        return array
+    if memory.mode == "c" or memory.backing.device is not None:
+        return array
+    if memory.id not in own:
+        memory.note_export()
+        try:
+            own[memory.id] = attachment.read_only_beside(memory)
+        except NotFoundError:  # Its file has gone, or it has left the store.
+            return array
+    return array_at(own[memory.id] if place.value is memory else place.value, own[memory.id], place.entry(array))
+
+
 def privately_writable(array: Array) -> Array | None:
-    """A writable alias of a read-only shared array, through which writes stay in this process."""
+    """A writable alias of read-only shared bytes, through which writes stay in this process."""
     place = locate(array)
     if place is None:
         return None
-    if (memory := place.memory).export_flag is not None and memory.mode == "r":
-        # A plain view, so that it keeps the slot's lease.
-        alias = array.view()
-        with contextlib.suppress(ValueError):
-            alias.flags.writeable = True
-            return alias
+    if (memory := place.memory).origin is not None:
+        # Over the array itself, so that it keeps a slot's lease.
+        return memories.bytes_at(layout.address_of(array), array.size, array)
     memory.note_export()
     if memory.mode == "r+":
         memory = attachment.by_id(memory.store, memory.id, "r", through_hold=False)

@@ -126,6 +126,13 @@ def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapp
     return _adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
 
 
+def read_only_beside(origin: Mapping) -> Mapping:
+    """A mapping in mode "r" that is the caller's alone. So nobody else sees a write that ignores that mode."""
+    mapping = by_id(origin.store, origin.id, "c", through_hold=True)
+    mapping.mode, mapping.origin = "r", origin
+    return mapping
+
+
 def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
     """Map the segment that the daemon has handed over."""
     reply, files = answer

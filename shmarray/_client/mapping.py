@@ -12,7 +12,7 @@ import mmap
 import os
 import resource
 import weakref
-from typing import TYPE_CHECKING, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from shmarray._client.store import Store
 from shmarray._errors import StoreFullError
@@ -30,8 +30,8 @@ class Mapping(mmap.mmap):
     """A range of addresses that we reserved, with a segment's data mapped over it from offset `start`."""
 
     __slots__ = (
-        "address", "aliases", "backing", "clean_at_fault", "descriptor", "export_flag", "id", "mode", "start", "store",
-        "undo", "value", "writable",
+        "address", "aliases", "backing", "clean_at_fault", "descriptor", "export_flag", "id", "loan", "mode", "origin",
+        "start", "store", "undo", "value",
     )  # fmt: skip
 
     store: Store
@@ -46,8 +46,10 @@ class Mapping(mmap.mmap):
     aliases: "dict[str, Mapping] | None"
     # Only for a slot: the offset of the flag that tells its writer not to use it again.
     export_flag: int | None
-    # For a slot that is mapped read-only: the mapping through which that flag is set.
-    writable: "Mapping | None"
+    # Only for a slot: the base of the array that this process has borrowed to fill, until a reader may write to it.
+    loan: "weakref.ref[Any] | None"
+    # For a read-only mapping that `find` never gives: the one that it was made beside.
+    origin: "Mapping | None"
     # For a segment that is only bytes: the value that they belong to, which an address alone would not tell.
     value: "weakref.ref[Mapping] | None"
     # The pid, and its count of page faults, when the mapping was last found to have no private write.
@@ -58,7 +60,7 @@ class Mapping(mmap.mmap):
     def note_export(self) -> None:
         """Call it before another process or value gets a view of this memory, so that a slot is not reused under it."""
         if self.export_flag is not None:
-            target = self if self.writable is None else self.writable
+            target = self if self.origin is None else self.origin
             target[target.start + self.export_flag] = 1
 
     def entries(self) -> list[ArrayEntry]:
@@ -161,7 +163,8 @@ def register(mapping: Mapping, store: Store, segment: str, descriptor: Descripto
     """Record which segment a new mapping is, so that `find` and `containing` give it."""
     global _is_busy
     mapping.store, mapping.id, mapping.descriptor, mapping.backing = store, segment, descriptor, backing
-    mapping.aliases = mapping.export_flag = mapping.writable = mapping.value = mapping.clean_at_fault = None
+    mapping.aliases = mapping.export_flag = mapping.loan = mapping.origin = mapping.value = None
+    mapping.clean_at_fault = None
     reference = weakref.ref(mapping)
     with fork.guard:
         if len(_unsorted) > _clean_at and not _is_busy:

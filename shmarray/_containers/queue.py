@@ -59,13 +59,14 @@ class Queue(Stream, Reader[T]):
     def _receiver(self) -> streams.Receiver:
         return self._open_ends().receiver
 
-    def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
+    def put(self, obj: T, block: bool = True, timeout: float | None = None, *, copy: bool = False) -> None:
         """Add a snapshot of `obj`. Once this returns, the message is delivered even if this process is killed.
 
         Args:
-            obj: Anything that can be pickled. Arrays that are in the store already go by reference.
+            obj: Anything that can be pickled. Arrays that you put in the store, and loans, go by reference.
             block: Whether to wait for room.
             timeout: The seconds to wait. None waits for ever.
+            copy: Take a snapshot of the arrays that would go by reference, too.
 
         Raises:
             queue.Full: There was no room in time.
@@ -78,17 +79,17 @@ class Queue(Stream, Reader[T]):
             >>> q.qsize()
             1
         """
-        self._open_ends().sender.send(obj, deadline(block, timeout))
+        self._open_ends().sender.send(obj, deadline(block, timeout), copy)
 
     def put_nowait(self, obj: T) -> None:
         """The same as `put(obj, False)`."""
         self.put(obj, False)
 
-    async def aput(self, obj: T) -> None:
+    async def aput(self, obj: T, *, copy: bool = False) -> None:
         """As `put`, for asyncio. If it is cancelled, the message has not been added.
 
         Args:
-            obj: As for `put`.
+            obj, copy: As for `put`.
 
         Raises:
             ShutDownError, StoreFullError: As for `put`.
@@ -100,7 +101,7 @@ class Queue(Stream, Reader[T]):
             >>> q.get()
             1
         """
-        await self._open_ends().sender.asend(obj)
+        await self._open_ends().sender.asend(obj, copy)
 
     def qsize(self) -> int:
         """How many messages are waiting."""

@@ -62,7 +62,7 @@ class Stream(Container, abstract=True):
     def loan(self, shape: ShapeLike, dtype: object = float) -> Array:
         """Return an array to fill in place. Sending it, alone or inside an object, copies nothing.
 
-        Its contents are unspecified. Do not write to it after you have sent it, since the readers would see that.
+        Its contents are unspecified. Sending it makes it read-only, because its memory is then the readers'.
 
         Args:
             shape, dtype: As for `empty`.

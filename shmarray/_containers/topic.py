@@ -46,12 +46,13 @@ class Topic(Stream, Generic[T]):
     ) -> None:
         self._create(True, maxsize, when_full, arguments.naming(name, keep, replace))
 
-    def publish(self, obj: T, timeout: float | None = None) -> None:
+    def publish(self, obj: T, timeout: float | None = None, *, copy: bool = False) -> None:
         """Give a snapshot of `obj` to each of the present subscribers.
 
         Args:
-            obj: Anything that can be pickled. Arrays that are in the store already go by reference.
+            obj: Anything that can be pickled. Arrays that you put in the store, and loans, go by reference.
             timeout: With `when_full="wait"`, the seconds to wait for the slowest subscriber. None waits for ever.
+            copy: Take a snapshot of the arrays that would go by reference, too.
 
         Raises:
             queue.Full: There was no room in time.
@@ -65,13 +66,13 @@ class Topic(Stream, Generic[T]):
             >>> [reader.get() for reader in readers]
             ['a', 'a']
         """
-        self._ends.sender.send(obj, deadline(True, timeout))
+        self._ends.sender.send(obj, deadline(True, timeout), copy)
 
-    async def apublish(self, obj: T) -> None:
+    async def apublish(self, obj: T, *, copy: bool = False) -> None:
         """As `publish`, for asyncio. If it is cancelled, the message has not been published.
 
         Args:
-            obj: As for `publish`.
+            obj, copy: As for `publish`.
 
         Raises:
             ShutDownError, StoreFullError: As for `publish`.
@@ -84,7 +85,7 @@ class Topic(Stream, Generic[T]):
             >>> reader.get()
             1
         """
-        await self._ends.sender.asend(obj)
+        await self._ends.sender.asend(obj, copy)
 
     def subscribe(self) -> Reader[T]:
         """Return a reader of what is published from now on. It ends when it is dropped, or its process dies.

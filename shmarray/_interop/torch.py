@@ -11,8 +11,8 @@ from shmarray import _extras
 from shmarray._arrays import Array, OnGpu, dtypes, layout, memories, places
 from shmarray._errors import CudaError
 from shmarray._gpu import interface as gpu
-from shmarray._interop import private
-from shmarray._pickling import adapters, frozen
+from shmarray._interop import private, torch_optim
+from shmarray._pickling import adapters, frozen, transit
 from shmarray._pickling.adapters import Adapter, Leaf, Options
 from shmarray._store.descriptor import TENSOR
 
@@ -187,6 +187,15 @@ def _storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage()] if tensor.layout == torch.strided else []
 
 
+def is_shared(tensor: torch.Tensor) -> bool:
+    return not _dispatches_by_itself(tensor) and any(map(_is_ours, _storages_of(tensor)))
+
+
+def _dispatches_by_itself(tensor: torch.Tensor) -> bool:
+    """Such a subclass may have a storage with no memory behind it."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def _reduce(tensor: torch.Tensor) -> Any:
     """torch's own reduction, where that works without `torch.load`."""
     if isinstance(tensor, torch.nn.Parameter):
@@ -201,8 +210,7 @@ def _reduce(tensor: torch.Tensor) -> Any:
 
 def _reduce_without_parent(tensor: torch.Tensor) -> Any:
     """As `_reduce`, but a view of less than half its storage does not bring the rest."""
-    # A subclass that dispatches by itself may have a storage with no memory behind it.
-    if tensor.layout != torch.strided or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if tensor.layout != torch.strided or _dispatches_by_itself(tensor):
         return NotImplemented
     rebuild, arguments = _reduce(tensor)
     if rebuild is _REBUILD_SUBCLASS:
@@ -297,7 +305,7 @@ class _Tensor(Adapter):
     def take_apart(self, obj: Any, options: Options) -> Any:
         can_cut = options.elements_only and adapters.pickles_like(type(obj), torch.Tensor)
         if can_cut and options.by_reference:
-            can_cut = not any(map(_is_ours, _storages_of(obj)))
+            can_cut = not any(_is_ours(each) and options.can_refer(bytes_of(each)) for each in _storages_of(obj))
         if can_cut and (reduced := _reduce_without_parent(obj)) is not NotImplemented:
             return reduced
         return _reduce(obj) if type(obj) in (torch.Tensor, torch.nn.Parameter) else NotImplemented
@@ -305,7 +313,7 @@ class _Tensor(Adapter):
     def send(self, obj: Any) -> Any:
         # These are the classes that torch's own reducer takes, and it cannot export GPU memory that it did not make.
         if type(obj) in (torch.Tensor, torch.nn.Parameter) and (obj.is_leaf or not obj.requires_grad):
-            return _reduce(obj) if any(map(_is_ours, _storages_of(obj))) else NotImplemented
+            return _reduce(obj) if is_shared(obj) else NotImplemented
         return NotImplemented
 
 
@@ -322,7 +330,9 @@ class _Storage(Adapter):
         # Even when it must go by value, because torch's own reducer would move the storage out of our memory.
         if not _is_ours(storage):
             return NotImplemented
-        return (frozen.torch_typed_storage, (storage, dtype)) if dtype else (frozen.torch_storage, (bytes_of(storage),))
+        if dtype:
+            return frozen.torch_typed_storage, (storage, dtype)
+        return frozen.torch_storage, (transit.TensorBytes(bytes_of(storage)),)
 
 
 def _answer_for_our_storages(name: str, answer: Callable[[Any], object]) -> None:
@@ -335,6 +345,12 @@ def _answer_for_our_storages(name: str, answer: Callable[[Any], object]) -> None
         setattr(torch.UntypedStorage, name, method)
 
 
+def _private(obj: Any) -> Any:
+    if isinstance(obj, torch.Tensor) and is_shared(obj):
+        return obj.detach().clone().requires_grad_(obj.requires_grad)
+    return obj
+
+
 adapters.register(torch.Tensor, _Tensor())
 adapters.register(torch.UntypedStorage, _Storage())
 # torch has announced that it will remove this class.
@@ -343,3 +359,5 @@ if hasattr(torch, "TypedStorage"):
 # `share_memory_` would move a storage into torch's own shared memory, and unmap ours under its views.
 _answer_for_our_storages("share_memory_", lambda storage: storage)
 _answer_for_our_storages("is_shared", lambda _: True)
+torch_optim.replace_on_load(torch.optim.Optimizer, _private)
+torch_optim.replace_on_load(torch.optim.lr_scheduler.LRScheduler, _private)

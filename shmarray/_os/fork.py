@@ -28,6 +28,7 @@ class Step(enum.Enum):
 # Re-entrant, since a signal handler or a finalizer may make a call in the middle of another.
 guard = native.RLock()
 
+_LONGEST_GUARD = 1.0
 _actions: dict[Step, list[Action]] = {step: [] for step in Step}
 # The process for which the child's steps have last run.
 pid = os.getpid()
@@ -40,6 +41,11 @@ def at(step: Step, action: Action) -> None:
 def notice() -> None:
     """Run the child's steps if C code has forked without telling Python, as uWSGI does."""
     if os.getpid() != pid:
+        if guard.acquire(timeout=_LONGEST_GUARD):
+            guard.release()
+        else:
+            # Such a fork does not wait for the guard, so its owner may be a thread that exists only in the parent.
+            guard._at_fork_reinit()  # type: ignore[attr-defined]
         with guard:
             if os.getpid() != pid:
                 _start_child()

@@ -92,7 +92,8 @@ class Adapter:
 
     def keys(self, obj: Any) -> Iterable[Any] | None:
         """Its top-level keys or columns."""
-        return iter(obj) if isinstance(obj, Mapping) else None
+        # Not `iter`: a TensorDict then gives its rows.
+        return obj.keys() if isinstance(obj, Mapping) else None
 
     def leaf(self, obj: Any, options: Options) -> Leaf | None:
         """How to store it as one entry of the table, when it is inside another object."""

@@ -33,9 +33,14 @@ def pickled_as(path: str) -> Callable[[T], T]:
 
 
 @pickled_as("_objects.transit._attach")
-def attach_segments(path: bytes, value: str, memory: str, mode: Mode, ticket: str | None) -> tuple[Mapping, Mapping]:
+def attach_segments(
+    path: bytes, value: str, memory: str, mode: Mode, ticket: str | None, is_own: bool = False
+) -> tuple[Mapping, Mapping]:
     held = _attach(path, value, mode, ticket)
-    return held, held if memory == value else attachment.by_id(held.store, memory, mode, through_hold=True)
+    data = held if memory == value else attachment.by_id(held.store, memory, mode, through_hold=True)
+    if is_own:
+        data = attachment.read_only_beside(data)
+    return data if memory == value else held, data
 
 
 @pickled_as("_objects.transit._array")

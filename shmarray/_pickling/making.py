@@ -52,9 +52,10 @@ def make(
         return value, obj
 
 
-def store_bytes(store: Store, table: Table) -> list[Array]:
-    """The table's arrays, in a new segment that is no value itself. A value must refer to it."""
-    (descriptor := describe_bytes(table.size)).bytes_only = True
+def store_bytes(store: Store, table: Table, *, carrier: bool = False) -> list[Array]:
+    """The table's arrays, in a new segment that is no value itself. A value or a message must refer to it."""
+    descriptor = describe_bytes(table.size)
+    descriptor.bytes_only, descriptor.carrier = True, carrier
     return fill(creation.allocate(store, descriptor, table.backing, pieces=table.pieces).mapping, table)
 
 

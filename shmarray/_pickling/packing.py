@@ -10,7 +10,8 @@ import types
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
-from shmarray._arrays import Array, OnGpu, layout
+from shmarray._arrays import Array, OnGpu, layout, places
+from shmarray._client import Mapping
 from shmarray._errors import CudaError, FormatError
 from shmarray._pickling import adapters
 from shmarray._pickling.adapters import ADAPTERS, OTHER, Adapter, Options
@@ -111,8 +112,12 @@ def unpack(type_name: str, leaves: Sequence[Array], pickled: bytes | None, *, im
     if type_name == ARRAY and len(leaves) == 1:
         return adapters.for_user(leaves[0])
     if type_name == TENSOR and len(leaves) == 1:
-        return adapters.library("torch").tensor_of(layout.packed_copy(leaves[0]) if immutable else leaves[0])
+        return adapters.library("torch").tensor_of(_for_tensor(leaves[0], immutable, {}))
     raise FormatError(f"this release cannot read a stored {type_name!r}; upgrade shmarray")
+
+
+def _for_tensor(leaf: Array, immutable: bool, own: dict[str, Mapping]) -> Array:
+    return layout.packed_copy(leaf) if immutable else places.for_tensor(leaf, own)
 
 
 def unpack_with(packed: Packed, made: dict[int, object]) -> Any:
@@ -181,11 +186,12 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(pickled))
         self._leaves = leaves
         self._immutable = immutable
+        self._own: dict[str, Mapping] = {}
         self.made: dict[int, object] = {}
 
     def _make_once(self, index: int, make: Any) -> Any:
         if index not in self.made:
-            self.made[index] = make(layout.packed_copy(self._leaves[index]) if self._immutable else self._leaves[index])
+            self.made[index] = make(_for_tensor(self._leaves[index], self._immutable, self._own))
         return self.made[index]
 
     def persistent_load(self, pid: Any) -> Any:

@@ -27,6 +27,10 @@ class _RefPickler(pickle.Pickler):
         return self.message.reduce(obj, ADAPTERS[type(obj)])
 
 
+def _is_private(place: places.Place) -> bool:
+    return place.is_received and place.memory.backing.device is None
+
+
 def dumps(obj: Any, seconds: float) -> tuple[bytes, bytes]:
     """A pickle that attaches `obj`, and the path of its store.
 
@@ -34,7 +38,7 @@ def dumps(obj: Any, seconds: float) -> tuple[bytes, bytes]:
     """
     packed = packing.pack(obj)
     found = list(map(places.locate_unmodified, packed.leaves))
-    held = {place.value.id: place.value for place in found if place is not None}
+    held = {place.value.id: place.value for place in found if place is not None and not _is_private(place)}
     if not held:
         raise ValueError(f"this {type(obj).__name__} is not in the store; `share` it first")
     # An object that is all of a value, and unchanged, is sent as the value's id. Its size then does not matter.

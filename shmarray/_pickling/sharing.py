@@ -85,12 +85,9 @@ class _Finder:
         """Where the array lies, if it may stay there when it is wanted on `device`."""
         if (place := places.locate_unmodified(array)) is None or device_of(array) != device:
             return None
-        memory, stored = place.memory, place.memory.descriptor
-        # Even with `copy`, a container's header stays where it is. The container has already copied itself.
-        if self.copy and not (stored.adopts or (stored.grows and array.size and not place.offset)):
+        if place.is_in_carrier or (self.copy and not place.is_container_header(array)):
             return None
-        if memory.id not in self._in_store:
-            memory.note_export()
+        if (memory := place.memory).id not in self._in_store:
             self._in_store[memory.id] = memory.store is self.store and catalog.is_in_store(memory)
         return place if self._in_store[memory.id] else None
 

@@ -70,6 +70,8 @@ class Descriptor(msgspec.Struct, omit_defaults=True, gc=False):
     files: tuple[bytes, ...] = ()
     # Its bytes have a meaning only in the values that refer to it.
     bytes_only: bool = False
+    # It carries messages or batches, whose arrays are their receiver's own.
+    carrier: bool = False
     # The first keys or columns of the object.
     keys: tuple[str | int, ...] | None = None
     # Features that a reader must know to read the value rightly. Other new fields may be ignored.

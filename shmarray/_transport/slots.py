@@ -12,7 +12,9 @@ changes costs one slot, and holds up nobody.
 """
 
 import functools
+import itertools
 import operator
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +50,10 @@ class Lease(np.ndarray):
     carrier: "Lease | None" = None
     # For a loan that has not been sent: the pool that it is from.
     pool: object = None
+    # For a loan: the array that the user got.
+    loaned: "weakref.ref[Array]"
+    # Whether its arrays were received read-only.
+    is_readonly = False
 
 
 class Slot:
@@ -82,7 +88,8 @@ class Slot:
         # In steps of an eighth or so, so that messages of varying size find a slot that fits.
         size = memory.round_up(size + HEADER, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
         size = memory.round_up(size, memory.HUGE_PAGE if size > 2 * memory.HUGE_PAGE else memory.PAGE)
-        slot = cls(creation.allocate(store, describe_bytes(size)).mapping)
+        (descriptor := describe_bytes(size)).carrier = True
+        slot = cls(creation.allocate(store, descriptor).mapping)
         # Memory from the warm pool is not cleared.
         slot.flags[:] = bytes(HEADER)
         return slot
@@ -96,22 +103,21 @@ class Slot:
         """Whether it is exported, or any process of a stream may have a view of it."""
         return self.mapping.find(b"\1", self._first_flag, self.start) >= 0
 
-    def view(self, mapping: Mapping) -> Lease:
-        """Its bytes in one of its mappings, with no effect on its flags."""
-        lease = Lease(self.capacity, _BYTE, mapping, mapping.start + HEADER)
-        lease.slot = self
-        return lease
-
     def new_lease(self, over: Mapping | None = None) -> Lease:
-        lease = self.view(self.mapping if over is None else over)
-        self.lease = weakref.ref(lease)
+        """Its bytes in one of its mappings, with no effect on its flags."""
+        mapping = self.mapping if over is None else over
+        lease = Lease(self.capacity, _BYTE, mapping, mapping.start + HEADER)
+        lease.slot, self.lease = self, weakref.ref(lease)
         return lease
 
     def return_after(self, thing: object, reader: int | None = None) -> None:
         """Give it back when `thing` dies, which is after every read of the message, and any setting of EXPORTED."""
         if reader not in self._callbacks:
-            change = (RETURNED, 1) if reader is None else (_LEASED + 2 * reader, 0)
-            self._callbacks[reader] = ordering.after_fence(functools.partial(operator.setitem, self.flags, *change))
+            ours = {os.getpid(): (self.flags, RETURNED, 1) if reader is None else (self.flags, _LEASED + 2 * reader, 0)}
+            # A child that C code has forked runs this too, for a view that its parent may still have.
+            changes = map(ours.get, iter(os.getpid, None), itertools.repeat((self.flags, EXPORTED, 1)))
+            change = functools.partial(next, itertools.starmap(operator.setitem, changes))
+            self._callbacks[reader] = ordering.after_fence(change)
         # A fork that has looked at the slots already must be over before the user gets this lease.
         with fork.guard:
             self.returner = weakref.ref(thing, self._callbacks[reader])
@@ -161,3 +167,5 @@ def _export_leased() -> None:
 
 
 fork.at(fork.Step.BEFORE, _export_leased)
+# Again in the child, since a fork in C runs nothing before it.
+fork.at(fork.Step.FORGET_SLOTS, _export_leased)

@@ -61,7 +61,7 @@ class Pool:
         slot = self.take(size)
         slot.set_leased(WRITER, True)
         lease = lease_for(slot, WRITER, slot.mapping)
-        lease.pool = self.token
+        lease.pool, slot.mapping.loan = self.token, weakref.ref(lease)
         self.put_back(slot)
         return lease
 
@@ -144,10 +144,12 @@ class Mapped:
                 _watch(self)
         slot.since = time.monotonic()
         if not read_only:
+            slot.mapping.loan = None
             return slot, slot.mapping
-        # Each time, because a mapping that torch has written to would hide the next message.
-        slot.read_only = mapping = attachment.by_id(self._store, segment, "r", through_hold=True)
-        mapping.export_flag, mapping.writable = EXPORTED, slot.mapping
+        # A write through torch must neither show in another message nor hide the next one.
+        if (mapping := slot.read_only) is None or slot.is_leased or slot.flags[EXPORTED] or mapping.has_stray_write():
+            slot.read_only = mapping = attachment.read_only_beside(slot.mapping)
+            mapping.export_flag = EXPORTED
         return slot, mapping
 
     def _drop_useless(self) -> None:
@@ -167,7 +169,7 @@ class Mapped:
 
 def lease_for(slot: Slot, reader: int, mapping: Mapping) -> Lease:
     """For a reader that has set its flag."""
-    lease = slot.view(mapping)
+    lease = slot.new_lease(mapping)
     lease.reader = reader
     slot.return_after(lease, reader)
     return lease
@@ -193,6 +195,8 @@ def _watch(cache: Pool | Mapped) -> None:
 def _expire_while_any_are_left() -> None:
     # Not `native.sleep`, which would start gevent's loop in this thread.
     sleep = native.select.poll().poll
+    # First, so that this thread is not at work if its starter forks in C next.
+    sleep(_MILLISECONDS_BETWEEN_LOOKS)
     while _expire():
         sleep(_MILLISECONDS_BETWEEN_LOOKS)
 

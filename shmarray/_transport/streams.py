@@ -33,19 +33,25 @@ class Sender:
         self._ring, self._pool = ring, Pool(ring, maxsize)
 
     def loan(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
-        return np.ndarray(shape, dtype, self._pool.lend(math.prod(shape) * dtype.itemsize))
+        fork.notice()
+        lease = self._pool.lend(math.prod(shape) * dtype.itemsize)
+        array: Array = np.ndarray(shape, dtype, lease)
+        lease.loaned = weakref.ref(array)
+        return array
 
-    def send(self, obj: object, until: float) -> None:
+    def send(self, obj: object, until: float, copy: bool) -> None:
         """Raises `queue.Full` at the monotonic time `until`."""
+        # A child that C code has forked must not fill the slots of its parent's pool.
+        fork.notice()
         ring, bell, has_waited = self._ring, self._ring.room_bell, False
-        packed = envelopes.pack(obj, ring.is_topic)
+        packed = envelopes.pack(obj, ring.is_topic, copy)
         parcel: list[bytes | Parcel] = [packed] if isinstance(packed, bytes) else []
         try:
             while True:
                 seen = bell.count[0]
                 # Copied only when there is room, so that a waiting writer has no slot.
                 if not parcel and not isinstance(packed, bytes) and not ring.is_full():
-                    parcel.append(made := Parcel(packed, ring, self._pool))
+                    parcel.append(made := Parcel(packed, ring, self._pool, copy))
                     if made.is_on_gpu:
                         gpu.before_handing_over(packed.leaves)
                 if parcel and self._try(parcel, until):
@@ -60,16 +66,17 @@ class Sender:
         finally:
             self._put_back(parcel)
 
-    async def asend(self, obj: object) -> None:
+    async def asend(self, obj: object, copy: bool) -> None:
         import asyncio
 
         from shmarray._client.async_connection import in_thread
         from shmarray._client.turns import turn
 
+        fork.notice()
         ring, bell, has_waited, pause = self._ring, self._ring.room_bell, False, _FIRST_PAUSE
-        packed = envelopes.pack(obj, ring.is_topic)
+        packed = envelopes.pack(obj, ring.is_topic, copy)
         # Copied at once, since other tasks may change the object during a wait.
-        parcel = [packed if isinstance(packed, bytes) else Parcel(packed, ring, self._pool)]
+        parcel = [packed if isinstance(packed, bytes) else Parcel(packed, ring, self._pool, copy)]
         try:
             async with turn(id(self)):
                 # Other tasks run even if there is always room.
@@ -101,12 +108,15 @@ class Sender:
         if isinstance(parcel, bytes):
             return ring.append(parcel, "", None, until)
         try:
-            return ring.append(parcel.body, parcel.holds, parcel.slot, until)
+            is_added = ring.append(parcel.body, parcel.holds, parcel.slot, until)
         except NotFoundError:
             # A slot or an array was overflow memory, and has left the store with a daemon and its keeper.
             self._pool.clear()
-            parcels[0] = parcel = Parcel(parcel.packed, ring, self._pool, checks_sources=True)
-            return ring.append(parcel.body, parcel.holds, parcel.slot, until)
+            parcels[0] = parcel = Parcel(parcel.packed, ring, self._pool, parcel.copy, checks_sources=True)
+            is_added = ring.append(parcel.body, parcel.holds, parcel.slot, until)
+        if is_added and parcel.loans:
+            parcel.sent(ring.is_topic)
+        return is_added
 
     def _put_back(self, parcels: list[bytes | Parcel]) -> None:
         if (
@@ -173,6 +183,7 @@ class Receiver:
                 if ring.claim(reader, self.lock, record, None, until):
                     return pickle.loads(body)
                 continue
+            fork.notice()
             envelope, slot, lease = envelopes.decode(body), None, None
             try:
                 if envelope.slot is not None:

@@ -3,11 +3,13 @@
 import asyncio
 import io
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shmarray as sa
+from tests.support import wait_until
 
 HOUR = timedelta(hours=1)
 
@@ -83,6 +85,8 @@ def test_a_rebuild_inherits_the_keep(get, tmp_path):
     # The old value goes during the factory, as when a timed keep runs out.
     get("x", lambda: sa.unlink("x") or sa.zeros(1, file=tmp_path / "x.npy"), version="2")
     assert (sa.info("x").version, sa.info("x").keep) == ("2", HOUR)
+    # The thread that built it has the file mapped until it ends.
+    wait_until(lambda: not sa.use_count("x") and str(tmp_path) not in Path("/proc/self/maps").read_text())
     (tmp_path / "x.npy").unlink()
     get("x", lambda: np.ones(1))
     assert (sa.attach("x")[0], sa.info("x").keep) == (1, HOUR)

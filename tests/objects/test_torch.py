@@ -165,14 +165,13 @@ def test_tensors_cross_by_reference_whichever_was_imported_first(first, method):
     assert program("with_torch.py", first, method) == "by reference"
 
 
-@pytest.mark.parametrize("wrap", [lambda tensor: tensor, lambda tensor: {"w": tensor}])
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, lambda tensor: tensor.numpy()])
 def test_a_stray_write_in_mode_r_is_not_seen_by_the_next_attach(wrap):
     def tensor(obj):
-        return obj["w"] if isinstance(obj, dict) else obj
+        return sa.torch.as_tensor(obj) if isinstance(obj, np.ndarray) else obj
 
     held = sa.share(wrap(torch.zeros(10_000)), name="weights")
     spoiled = tensor(sa.attach("weights", mode="r"))
-    assert tensor(sa.attach("weights", mode="r")).data_ptr() == spoiled.data_ptr()
     spoiled[5000] = 1
     tensor(held)[5001] = 2
     assert tensor(sa.attach("weights", mode="r"))[5000:5002].tolist() == [0, 2] and spoiled[5000] == 1

@@ -220,24 +220,29 @@ def test_a_reader_that_keeps_everything_stalls_nobody_and_sees_no_change():
     assert [(part.min(), part.max()) for part in kept] == [(n, n) for n in range(200)]
 
 
-@pytest.mark.parametrize("route", ["fork", "pipe", "share", "ref", "dlpack", "queue", "two queues", "a killed relay"])
-def test_a_received_array_is_not_overwritten_wherever_it_goes(route):
-    assert python(f"from tests.streams import workers; print(workers.pass_on({route!r}))") == "1.0"
+@pytest.mark.parametrize("route", ["fork", "pipe", "share", "dlpack", "queue", "two queues", "a killed relay"])
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_received_array_is_not_overwritten_wherever_it_goes(route, read_only):
+    assert python(f"from tests.streams import workers; print(workers.pass_on({route!r}, {read_only}))") == "1.0"
 
 
 def test_a_loan_is_sent_without_a_copy_and_is_not_lent_twice():
     q, other = sa.Queue(), sa.Queue()
-    first, second = q.loan((2, 3), "float32x2"), q.loan(LARGE)
-    first[:], second[:] = 1, 2
-    q.put({"first": first, "row": first[1], "small": np.ones(2)})
-    q.put([first, second, np.ones(LARGE)])
-    other.put(second)
-    del first, second
+    loans = q.loan((2, 3), "float32x2"), q.loan(LARGE), q.loan(LARGE)
+    for number, loan in enumerate(loans):
+        loan[:] = number + 1
+    addresses = [loan.ctypes.data for loan in loans]
+    q.put({"first": loans[0], "row": loans[0][1], "small": np.ones(2)})
+    q.put([loans[1], np.ones(LARGE)])
+    other.put(loans[2])
+    del loans, loan
     for _ in range(20):
         q.loan((2, 3, 2), "f4")[:] = q.loan(LARGE)[:] = 0
-    one, two, three = q.get(), q.get(), other.get()
-    assert one["first"].shape == (2, 3, 2) and (one["first"] == 1).all() and (three == 2).all()
-    assert np.shares_memory(one["row"], two[0]) and np.shares_memory(two[1], three)
+    one, (two, _), three = q.get(), q.get(), other.get()
+    assert one["first"].shape == (2, 3, 2) and np.shares_memory(one["row"], one["first"])
+    assert [(each.ctypes.data, each.mean()) for each in (one["first"], two, three)] == list(
+        zip(addresses, (1, 2, 3), strict=True)
+    )
 
 
 def test_an_array_that_goes_round_for_ever_keeps_no_more_memory():
@@ -354,11 +359,3 @@ def test_it_works_after_its_descriptors_are_closed_and_with_no_daemon():
     python(f"q = sa.attach('q'); q.put(1); os.closerange(4, 999); os.open('/', 0); q.put(np.ones({LARGE}))")
     stop_daemon()
     assert q.get() == 1 and q.get().sum() == LARGE and len(entries("holds")) == 1
-
-
-def test_small_arrays_are_passed_on_as_snapshots_wherever_they_arrived():
-    (q := sa.Queue()).put([np.zeros(1000) for _ in range(10)])
-    q.put(arrays := q.get())
-    for array in arrays:
-        array += 1
-    assert not np.any(q.get())

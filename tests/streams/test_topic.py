@@ -23,7 +23,7 @@ def test_every_subscriber_gets_one_read_only_copy_of_what_comes_after_it():
     topic.publish([np.ones(LARGE), np.ones(1), shared])
     assert (topic.subscribers, one.qsize()) == (2, 1)
     first, second = one.get(), two.get_nowait()
-    assert np.shares_memory(first[0], second[0]) and not any(array.flags.writeable for array in first)
+    assert sa.info(first[0]).id == sa.info(second[0]).id and not any(array.flags.writeable for array in first)
     shared[0] = 5
     assert first[2][0] == 5 and len(entries("holds")) == 1
     with pytest.raises(queue.Empty):
@@ -50,6 +50,14 @@ def test_a_write_through_torch_reaches_no_other_subscriber_and_no_later_message(
     for _ in range(9):
         topic.publish(torch.zeros(LARGE))
     assert kept.sum() == LARGE
+
+
+def test_by_default_no_message_is_dropped_and_no_publisher_waits():
+    topic = sa.Topic()
+    subscriber = topic.subscribe()
+    for number in range(100):
+        topic.publish(np.full(LARGE if number % 2 else 1, number), timeout=0)
+    assert [subscriber.get_nowait()[0] for _ in range(100)] == list(range(100)) and subscriber.dropped == 0
 
 
 def test_each_subscriber_drops_on_its_own():

@@ -46,19 +46,24 @@ def listen(topic, results):
     results.put((checked(subscriber), subscriber.dropped))
 
 
-def pass_on(route):
+def pass_on(route, read_only):
     """Pass a received array of ones on, drop it, use the queue again and again, and give the mean at the far end."""
     warnings.filterwarnings("ignore", ".*use of fork")
     q, second, third, go = sa.Queue(), sa.Queue(), sa.Queue(), sa.Queue()
-    q.put(np.ones(10_000))
+    put, get = q.put, q.get
+    if read_only:
+        put, get = (topic := sa.Topic()).publish, topic.subscribe().get
+    put(np.ones(10_000))
     if route == "a killed relay":
+        if read_only:
+            q.put(get())
         if not (pid := os.fork()):
             second.put(q.get())
             os.kill(os.getpid(), signal.SIGKILL)
         os.waitpid(pid, 0)
         array, far_end = None, second.get
     else:
-        array = q.get()
+        array = get()
     if route == "fork":
         if not (pid := os.fork()):
             go.get()
@@ -71,8 +76,6 @@ def pass_on(route):
         far_end = theirs.recv
     elif route == "share":
         far_end = sa.share([array]).pop
-    elif route == "ref":
-        far_end = [sa.ref(array).get()].pop
     elif route == "dlpack":
         second.put(np.from_dlpack(array))
         far_end = second.get
@@ -83,9 +86,9 @@ def pass_on(route):
         far_end = [(third if route == "two queues" else second).get()].pop
     del array
     for _ in range(100):
-        q.put(np.zeros(10_000))
+        put(np.zeros(10_000))
         if route.endswith(("queue", "queues")):
-            second.put(q.get()), third.put(second.get()), third.get()
+            second.put(get()), third.put(second.get()), third.get()
         else:
-            q.get()
+            get()
     return float(far_end().mean())
