@@ -43,7 +43,7 @@ def empty_ipc(
 ) -> "Any":
     """Make a GPU array that has a classic CUDA IPC handle, for Triton or C++.
 
-    Unlike other shared memory, this is freed if the daemon dies, even while views of it are in use.
+    CUDA ties this memory to the daemon's child that made it. It is freed if that child is killed, even under views.
 
     Args:
         shape, dtype, name, device, keep, replace: As for `empty`. The device must be a GPU.

@@ -17,7 +17,7 @@ import torch.multiprocessing
 
 import shmarray as sa
 from benchmarks.harness import MIB, race, report, timed
-from shmarray._gpu import driver, release
+from shmarray._gpu import captures, driver, release
 
 ROUNDS = 5
 
@@ -84,7 +84,7 @@ def loading(size):
             release.wait_for_dropped_memory()
             start = time.perf_counter()
             loaded = load()
-            driver.wait_for_device(0)
+            captures.wait_for_device(0)
             seconds = time.perf_counter() - start
             assert last_byte(loaded["layer63"]) == 1
             return seconds

@@ -2,13 +2,12 @@
 
 A device is an ordinal of this process. Work runs in its primary context, the one that CuPy and torch use.
 
-Any thread may be capturing a CUDA graph, and no call tells us so. A capture is ruined by `cuCtxSynchronize`, by
-`cuCtxRecordEvent`, by work on the legacy default stream, and by most other calls unless the calling thread is in the
-relaxed capture mode. So we use streams of our own, and `using` sets that mode.
+Any thread may be capturing a CUDA graph. A capture is ruined by work on the legacy default stream, and by most other
+calls unless the calling thread is in the relaxed capture mode. So we use streams of our own, and `using` sets that
+mode. A wait for a whole device ruins it even so, which is the subject of `captures.py`.
 """
 
 import contextlib
-import ctypes
 import functools
 import os
 import re
@@ -16,7 +15,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shmarray._errors import CudaError
-from shmarray._os import native
 
 INSTALL = "install shmarray's `cuda12` or `cuda13` extra, whichever `nvidia-smi` shows: `pip install '.[cuda13]'`"
 # The least that every driver's CU_DEVICE_ATTRIBUTE_MAX_PITCH allows.
@@ -32,17 +30,22 @@ _CAUSES = {
         ("ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "ASSERT", "LAUNCH_FAILED", "LAUNCH_TIMEOUT"),
         "a kernel has failed, and this process cannot use the GPU again; restart it",
     ),
+    "STREAM_CAPTURE_UNSUPPORTED": "CUDA forbids this while a graph is being captured; do it before or after",
     "STUB_LIBRARY": "libcuda.so.1 is the toolkit's stub; take its folder out of LD_LIBRARY_PATH",
     "SYSTEM_DRIVER_MISMATCH": "the driver's library and its kernel module differ; restart the machine",
 }
 # The NULL, legacy and per-thread streams belong to whichever context is current.
 _LAST_SPECIAL_STREAM = 2
-_TRIAL_MILLISECONDS = 20
+_FIRST_WITH_CONTEXT_EVENTS = 12050
 # Before that cuda-bindings, a thread that waits for the GPU would stop all others.
 _FIRST_TO_RELEASE_THE_GIL = (12, 9, 1)
 
 _bindings: Any = None
 _user_pid: int | None = None
+
+
+class CapturingError(CudaError):
+    """The call may succeed once a capture has ended."""
 
 
 def api() -> Any:
@@ -85,14 +88,17 @@ def call(function: str, *arguments: object) -> Any:
 def _check(function: str, status: Any) -> None:
     if status:
         code = status.name.removeprefix("CUDA_ERROR_")
-        raise CudaError(f"{_CAUSES.get(code, 'the CUDA driver refused')} ({function}: {status.name})")
+        kind = CapturingError if code.startswith("STREAM_CAPTURE") else CudaError
+        raise kind(f"{_CAUSES.get(code, 'the CUDA driver refused')} ({function}: {status.name})")
 
 
 @functools.cache
 def _uuids() -> list[str]:
     import uuid
 
-    found = (call("cuDeviceGetUuid", call("cuDeviceGet", device)) for device in range(call("cuDeviceGetCount")))
+    # In CUDA 12 only the second version tells the MIG instances of a GPU apart. In CUDA 13 it has the plain name.
+    function = "cuDeviceGetUuid_v2" if hasattr(api(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    found = (call(function, call("cuDeviceGet", device)) for device in range(call("cuDeviceGetCount")))
     return [f"GPU-{uuid.UUID(bytes=bytes(each.bytes))}" for each in found]
 
 
@@ -178,61 +184,6 @@ def wait_for_stream(stream: int, device: int) -> None:
         call("cuStreamSynchronize", stream)
 
 
-def wait_for_device(device: int) -> None:
-    """Wait for the work that this process has queued on any stream.
-
-    Freeing memory does that, and in the relaxed mode it ruins no capture. torch's allocator relies on that wait, but
-    NVIDIA's reference says only that it may happen. So we try it first.
-    """
-    with using(device):
-        if not (_freeing_waits(device) and _allocate_and_free()):
-            call("cuCtxSynchronize")
-
-
-def _allocate_and_free() -> bool:
-    """False if there is no memory for it."""
-    status, address = api().cuMemAlloc(1)
-    if status == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        return False
-    _check("cuMemAlloc", status)
-    call("cuMemFree", address)
-    return True
-
-
-@functools.cache
-def _freeing_waits(device: int) -> bool:
-    """Hold up a stream for a moment, and see whether a free returns before that is over."""
-    # The first may be slow for other reasons.
-    _allocate_and_free()
-    try:
-        stream, address = own_stream(device, "trial"), allocate_pinned(device, 4)
-    except CudaError:
-        return False
-    (gate := ctypes.c_uint32.from_address(address)).value = 0
-    (is_open := native.thread.allocate_lock()).acquire()
-
-    def open_soon() -> None:
-        native.select.poll().poll(_TRIAL_MILLISECONDS)
-        gate.value = 1
-        is_open.release()
-
-    native.start_thread(open_soon)
-    try:
-        if api().cuStreamWaitValue32(stream, address, 1, 0)[0]:
-            return False
-        # Without memory to try it, what NVIDIA says must do.
-        return not _allocate_and_free() or gate.value == 1
-    finally:
-        is_open.acquire()
-        call("cuStreamSynchronize", stream)
-        free_pinned(device, address)
-
-
-def wait_for_all() -> None:
-    for device in active_devices():
-        wait_for_device(device)
-
-
 class Event(NamedTuple):
     device: int
     handle: Any
@@ -261,6 +212,11 @@ class Event(NamedTuple):
         with using(self.device):
             call("cuEventSynchronize", self.handle)
 
+    def hold_up(self, stream: int) -> None:
+        """What is queued on the stream from now on waits for this event. The host goes on."""
+        with using(self.device):
+            call("cuStreamWaitEvent", stream, self.handle, 0)
+
     def destroy(self) -> None:
         with using(self.device):
             call("cuEventDestroy", self.handle)
@@ -277,12 +233,26 @@ def event_after(device: int, stream: int) -> Event:
     return event
 
 
+def event_after_all(device: int) -> Event | None:
+    """The end of what this process has queued on any stream. An older driver has no such event, so it waits here."""
+    with using(device):
+        if call("cuDriverGetVersion") < _FIRST_WITH_CONTEXT_EVENTS:
+            call("cuCtxSynchronize")
+            return None
+        event = Event.create(device)
+        try:
+            call("cuCtxRecordEvent", _context(device), event.handle)
+        except BaseException:
+            event.destroy()
+            raise
+        return event
+
+
 def order(first: int, then: int, device: int) -> None:
     """Make what is queued on one stream from now on wait for what is now queued on the other. The host goes on."""
     event = event_after(device, first)
     try:
-        with using(device):
-            call("cuStreamWaitEvent", then, event.handle, 0)
+        event.hold_up(then)
     finally:
         event.destroy()
 
@@ -302,7 +272,19 @@ def copy_rows(dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, he
 
 
 def copy_between(dst: int, dst_device: int, src: int, src_device: int, size: int, stream: int) -> None:
-    call("cuMemcpyPeerAsync", dst, _context(dst_device), src, _context(src_device), size, stream)
+    """The current device is the stream's."""
+    if not is_capturing(stream, current_device()):
+        call("cuMemcpyPeerAsync", dst, _context(dst_device), src, _context(src_device), size, stream)
+    elif are_peers(dst_device, src_device) and are_peers(src_device, dst_device):
+        # That call cannot be captured, and this one has no way through the host.
+        call("cuMemcpyAsync", dst, src, size, stream)
+    else:
+        raise CudaError(f"cuda:{src_device} and cuda:{dst_device} are not peers, so a graph cannot capture this copy")
+
+
+def are_peers(device: int, other: int) -> bool:
+    """Whether the first can reach the other's memory."""
+    return bool(call("cuDeviceCanAccessPeer", call("cuDeviceGet", device), call("cuDeviceGet", other)))
 
 
 def pin(device: int, address: int, size: int, *, read_only: bool) -> None:

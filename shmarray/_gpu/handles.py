@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from shmarray._errors import CudaError
-from shmarray._gpu.driver import api, call, supports, using, uuids
+from shmarray._gpu.driver import api, are_peers, call, supports, using, uuids
 
 _CLASSIC_GRANULARITY = 2 << 20
 
@@ -44,9 +44,7 @@ def export_descriptor(device: int, size: int) -> tuple[int, int]:
 @functools.cache
 def _peers_of(device: int) -> list[int]:
     """The other devices that can reach its memory."""
-    handles = [call("cuDeviceGet", each) for each in range(len(uuids()))]
-    others = [each for each in range(len(handles)) if each != device]
-    return [each for each in others if call("cuDeviceCanAccessPeer", handles[each], handles[device])]
+    return [each for each in range(len(uuids())) if each != device and are_peers(each, device)]
 
 
 def _access(device: int, writable: bool) -> Any:

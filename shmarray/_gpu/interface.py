@@ -7,7 +7,7 @@ from shmarray._arrays import Array, OnGpu, copying
 from shmarray._client.backings import Backing
 from shmarray._client.backings.shared_memory import SHARED_MEMORY
 from shmarray._errors import CudaError
-from shmarray._gpu import driver, release, transfers
+from shmarray._gpu import captures, driver, release, transfers
 from shmarray._gpu.backing import GpuMemory
 from shmarray._gpu.devices import label as label, resolve as resolve
 from shmarray._gpu.driver import INSTALL as INSTALL, sparing_captures as sparing_captures, using as using
@@ -56,7 +56,7 @@ def before_handing_over(arrays: Iterable[Array]) -> None:
     An interprocess event, as torch sends, would spare this wait. But it is undefined once its sender has gone.
     """
     if driver.is_started() and OnGpu in map(type, arrays):
-        driver.wait_for_all()
+        captures.wait_for_all()
 
 
 def keep_for_stream(things: object, array: Array, stream: Any) -> None:

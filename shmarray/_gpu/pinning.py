@@ -8,7 +8,7 @@ import contextlib
 import functools
 import mmap
 import warnings
-import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from shmarray._arrays import Array, layout, places
 from shmarray._client import Mapping
 from shmarray._client.connection import ask
 from shmarray._errors import CudaError, NotFoundError
-from shmarray._gpu import driver, release
+from shmarray._gpu import captures, driver, release
 from shmarray._os import fork, memory, native
 from shmarray._store import protocol
 
@@ -26,11 +26,9 @@ _WHOLE = (0, 0)
 
 
 class _Registration:
-    def __init__(self, device: int, address: int) -> None:
-        self.device, self.address = device, address
+    def __init__(self, device: int, address: int, *, is_private: bool) -> None:
+        self.device, self.address, self.is_private = device, address, is_private
         self.ranges: set[_Range] = set()
-        # For a private array. The callback unregisters the memory before NumPy frees it.
-        self.owner: weakref.ref[Array] | None = None
 
 
 # By the id of the mapping or the owner.
@@ -58,12 +56,21 @@ def _whole_of(array: Array) -> Mapping | Array:
 
 def pin(array: Array) -> None:
     if array.nbytes:
+        if not isinstance(whole := _whole_of(array), Mapping) and id(whole) not in _registered:
+            _finish_with_dropped_arrays()
         with _lock:
-            ranges = _register(whole := _whole_of(array)).ranges
+            ranges = _register(whole).ranges
             ranges.add(layout.byte_range(array))
             # A loader waits for copies from a slot only if it pinned that slot itself, so it must not reuse this one.
             if isinstance(whole, Mapping) and _WHOLE not in ranges:
                 whole.note_export()
+
+
+def _finish_with_dropped_arrays() -> None:
+    """One of them may lie in the same buffer; and a loop that pins must not get ahead of the freeing."""
+    release.look_for_drops()
+    if any(each.is_private and not release.is_watched(key) for key, each in _registered.copy().items()):
+        release.wait_for_dropped_memory()
 
 
 def pin_whole(mapping: Mapping) -> None:
@@ -90,19 +97,22 @@ def _register(whole: Mapping | Array) -> _Registration:
             _map_again(whole, is_shared=True)
     else:
         (start, stop), read_only = layout.byte_range(whole), _is_mapped_read_only(whole)
-    registration = _Registration(driver.device_in_use(), start)
+    registration = _Registration(driver.device_in_use(), start, is_private=not isinstance(whole, Mapping))
     try:
         driver.pin(registration.device, start, stop - start, read_only=read_only)
     except BaseException:
         _make_private_again(whole)
         raise
     _registered[id(whole)] = registration
-    if isinstance(whole, Mapping):
-        release.before_unmapping(whole, functools.partial(_unregister, id(whole)))
-    else:
-        release.slow_to_drop.add(id(whole))
-        registration.owner = weakref.ref(whole, functools.partial(_wait_and_unregister, id(whole)))
+    _after_last_drop(whole, functools.partial(_unregister, id(whole)))
     return registration
+
+
+def _after_last_drop(whole: Mapping | Array, undo: Callable[[], None] | None) -> None:
+    if isinstance(whole, Mapping):
+        release.before_unmapping(whole, undo)
+    else:
+        release.before_freeing(whole, undo)
 
 
 def _is_mapped_read_only(array: Array) -> bool:
@@ -132,20 +142,7 @@ def _make_private_again(whole: Mapping | Array) -> None:
 
 def _unregister(key: int) -> None:
     if (registration := _registered.pop(key, None)) is not None:
-        registration.owner = None
-        release.slow_to_drop.discard(key)
         driver.unpin(registration.device, registration.address)
-
-
-def _wait_and_unregister(key: int, _: object) -> None:
-    """This drop has to wait, because NumPy frees the memory next."""
-    if key in _registered:
-        # Nobody could catch the error. The next call for the GPU raises it.
-        with contextlib.suppress(CudaError):
-            try:
-                driver.wait_for_all()
-            finally:
-                _unregister(key)
 
 
 def unpin(array: Array) -> None:
@@ -156,13 +153,12 @@ def unpin(array: Array) -> None:
         registration.ranges = set(filter(lambda each: not start <= each[0] < each[1] <= stop, registration.ranges))
         if registration.ranges:
             return
-    driver.wait_for_all()
+    captures.wait_for_all()
     with _lock:
         # Another thread may have pinned or unpinned it meanwhile.
         if not registration.ranges and _registered.get(id(whole)) is registration:
             _unregister(id(whole))
-            if isinstance(whole, Mapping):
-                release.before_unmapping(whole, None)
+            _after_last_drop(whole, None)
             _make_private_again(whole)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shmarray._arrays import Array, OnGpu, copying, places
-from shmarray._gpu import driver, pinning, release, staging, transfers
+from shmarray._gpu import captures, driver, pinning, release, staging, transfers
 from shmarray._os.memory import round_up
 
 
@@ -20,11 +20,8 @@ class Prefetch:
     def start(self, pairs: list[transfers.Pair], consumers: set[int]) -> None:
         release.drop_finished()
         # The allocator may have given us memory that work on those streams still uses.
-        if self.is_capturing(consumers):
-            driver.wait_for_device(self.device)
-        else:
-            for stream in consumers:
-                driver.order(stream, self._stream, self.device)
+        for stream in consumers:
+            captures.order_after_earlier_work(stream, self._stream, self.device)
         transfers.queue(self._from_pinned_memory(pairs), self._stream, self.device)
 
     def finish(self, consumers: set[int]) -> None:

@@ -3,19 +3,21 @@
 Neither unmapping nor unpinning waits for queued work, and a finalizer must not block. So the last drop only puts an
 object in a queue. A thread waits for the GPU, undoes what the driver knows of the memory, and drops that object.
 
-If the wait fails, nobody knows whether the work has run. The memory is then kept until the process exits.
+While a graph is being captured that wait is put off. If it fails otherwise, nobody knows whether the work has run.
+The memory is then kept until the process exits.
 """
 
 import _queue
 import atexit
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from shmarray._client import Mapping, mapping as mappings, store as stores
 from shmarray._errors import CudaError
-from shmarray._gpu import driver
+from shmarray._gpu import captures, driver
 from shmarray._os import fork, native
 
 
@@ -39,9 +41,11 @@ class _Worker:
         self.thread: int | None = None
         self.failure = ""
         self._handle = handle
+        self._put_off: list[Any] = []
         self._given_up_on: _Marker | None = None
 
     def start(self) -> None:
+        captures.watch()
         with fork.guard:
             if drop_finished not in stores.before_each_call:
                 stores.before_each_call.append(drop_finished)
@@ -52,7 +56,7 @@ class _Worker:
                 atexit.register(self._stop)
 
     def catch_up(self, seconds: float | None = None, *, then_stop: bool = False) -> None:
-        """Wait until what is in the queue has been handled. A limited wait is not repeated for the same delay."""
+        """Wait until what is in the queue has been handled or put off. A limited wait is not repeated for one delay."""
         is_still_late = self._given_up_on is not None and self._given_up_on.unreached.locked()
         if self.thread not in (None, native.thread.get_ident()) and (seconds is None or not is_still_late):
             self.items.put(marker := _Marker(then_stop))
@@ -61,6 +65,7 @@ class _Worker:
 
     def forget(self) -> None:
         self.thread = self._given_up_on = None
+        self._put_off.clear()
         while not self.items.empty():
             self.items.get_nowait()
 
@@ -70,11 +75,13 @@ class _Worker:
 
     def _run(self) -> None:
         while True:
-            items = [self.items.get(), *(self.items.get() for _ in range(self.items.qsize()))]
+            items = self._next_items()
             markers = [item for item in items if isinstance(item, _Marker)]
             if items := [item for item in items if not isinstance(item, _Marker)]:
                 try:
                     self._handle(items)
+                except driver.CapturingError:
+                    self._put_off.extend(items)
                 except CudaError as error:
                     _abandoned.extend(items)
                     self.failure = str(error)
@@ -84,12 +91,23 @@ class _Worker:
             if any(marker.then_stop for marker in markers):
                 return
 
+    def _next_items(self) -> list[Any]:
+        items: list[Any] = []
+        is_looking = self is _deferred and bool(_watched)
+        with contextlib.suppress(_queue.Empty):
+            items.append(self.items.get(timeout=captures.PAUSE if self._put_off else _LOOK if is_looking else None))
+        if is_looking:
+            look_for_drops()
+        items += [*self._put_off, *(self.items.get() for _ in range(self.items.qsize()))]
+        self._put_off.clear()
+        return items
+
 
 _abandoned: list[object] = []
 
 
 def _release(items: list[Any]) -> None:
-    driver.wait_for_all()
+    captures.wait_for_all(is_patient=False)
     for item in items:
         with contextlib.suppress(CudaError):
             item.undo()
@@ -98,8 +116,6 @@ def _release(items: list[Any]) -> None:
 # What each pending event keeps alive.
 _kept: dict[int, tuple[driver.Event, object]] = {}
 _kept_lock = native.RLock()
-# The ids of pinned private arrays. Dropping one waits for the GPU, so while there are any, only our thread drops.
-slow_to_drop: set[int] = set()
 
 
 def _wait_for_events(events: list[driver.Event]) -> None:
@@ -147,6 +163,38 @@ def before_unmapping(mapping: Mapping, undo: Callable[[], None] | None) -> None:
     mapping.__class__ = Mapping if undo is None else _KnownToTheDriver
 
 
+# By id: arrays that NumPy would free at their last drop, with nothing to put that off. So we have the last reference.
+_watched: dict[int, tuple[object, Callable[[], object]]] = {}
+# Seconds between two looks for those that nobody else has.
+_LOOK = 0.25
+
+
+def before_freeing(array: object, undo: Callable[[], object] | None) -> None:
+    """As `before_unmapping`, for a private array. `undo` runs while the array still has its memory."""
+    if undo is None:
+        _watched.pop(id(array), None)
+    else:
+        _deferred.start()
+        _watched[id(array)] = array, undo
+        # So that the thread begins to look.
+        _deferred.items.put(_Marker(then_stop=False))
+
+
+def _references(pair: tuple[object, object]) -> int:
+    return sys.getrefcount(pair[0])
+
+
+def look_for_drops() -> None:
+    unshared = _references((object(), None))
+    for key, pair in _watched.copy().items():
+        if _references(pair) <= unshared and _watched.pop(key, None) is pair:
+            Deferred(lambda pair=pair: pair[1]())  # type: ignore[misc]
+
+
+def is_watched(key: int) -> bool:
+    return key in _watched
+
+
 def keep_for_all_work(things: list[Any], patience: float) -> None:
     """Empty the list once the work that is now queued on any GPU has run. Wait `patience` seconds for earlier ones."""
     if patience:
@@ -176,7 +224,7 @@ def drop_finished() -> None:
     """Let go of what is kept for work that has run, without waiting for the thread to get its turn."""
     fork.notice()
     # Calls for the host go on after the GPU has failed.
-    if _kept and not _events.failure and not slow_to_drop:
+    if _kept and not _events.failure:
         with _kept_lock, contextlib.suppress(CudaError):
             for key, _ in filter(lambda item: item[1][0].is_done(), list(_kept.items())):
                 _kept.pop(key, None)
@@ -198,7 +246,7 @@ def _start_child() -> None:
     # In this order, since each may drop something into a later queue.
     _kept.clear()
     _abandoned.clear()
-    slow_to_drop.clear()
+    _watched.clear()
     for worker in (_events, _deferred, _holds):
         worker.forget()
 

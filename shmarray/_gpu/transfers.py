@@ -10,7 +10,7 @@ import numpy as np
 
 from shmarray._arrays import Array, device_of, layout, memories, places
 from shmarray._client import parallel
-from shmarray._gpu import driver, release, staging
+from shmarray._gpu import captures, driver, release, staging
 from shmarray._gpu.driver import LARGEST_PITCH, own_stream, wait_for_stream
 
 # Beyond this many calls to the driver, NumPy rearranges the source more quickly.
@@ -63,7 +63,7 @@ def resolve_stream(stream: Any, *arrays: Array) -> tuple[int, int]:
 def copy(pairs: Sequence[Pair]) -> None:
     """After all the work that is queued on their devices, and complete on return."""
     for device in {device for pair in pairs for device in map(device_of, pair) if device is not None}:
-        driver.wait_for_device(device)
+        captures.wait_for_device(device)
     uploads: dict[int, list[Pair]] = {}
     for dst, src in pairs:
         to, source = device_of(dst), device_of(src)
@@ -150,7 +150,7 @@ def _download(src: Array, stream: int, device: int) -> Array:
         return src
     if own != device:
         wait_for_stream(stream, device)
-        driver.wait_for_device(own)
+        captures.wait_for_device(own)
         stream, device = own_stream(own), own
     flips = (*(slice(None, None, -1) if s < 0 else slice(None, None if s else 1) for s in src.strides), ...)
     distinct = src[flips]
@@ -177,7 +177,7 @@ def _enqueue(dst: Array, src: Array, stream: int, device: int, kept: list[Array]
         else:
             src = _download(src, stream, device)
             wait_for_stream(stream, device)
-            driver.wait_for_device(to)
+            captures.wait_for_device(to)
             _complete(dst, src, own_stream(to), to)
         return
     if _needs_arranging(dst, src):

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from shmarray._gpu import driver, release
+from shmarray._gpu import captures, driver, release
 from shmarray._gpu.driver import call, using
 from tests.support import Peer, wait_until
 
@@ -72,14 +72,33 @@ def new_stream(device=0, blocking=False):
         return int(call("cuStreamCreate", int(not blocking)))
 
 
+class Graph:
+    """It captures in the global mode, as torch does. Ending raises if anything has ruined the capture."""
+
+    def __init__(self, stream):
+        self.stream = stream
+
+    def capture_begin(self, **_):
+        with using(0):
+            call("cuStreamBeginCapture", self.stream, driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+
+    def capture_end(self):
+        with using(0):
+            call("cuStreamEndCapture", self.stream)
+
+
+class KnownGraph(Graph):
+    """As those of torch and CuPy, which need NVIDIA's runtime."""
+
+
+captures.wrap(KnownGraph, "capture_begin", "capture_end", lambda graph: graph.stream)
+
+
 @contextlib.contextmanager
-def capturing(stream):
-    """In the global mode, as torch does. It raises if anything has ruined the capture."""
-    with using(0):
-        call("cuStreamBeginCapture", stream, driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+def capturing(stream, kind=KnownGraph):
+    (graph := kind(stream)).capture_begin()
     yield
-    with using(0):
-        call("cuStreamEndCapture", stream)
+    graph.capture_end()
 
 
 def address(batch):

@@ -17,7 +17,7 @@ from shmarray._gpu import driver
 from shmarray._gpu.driver import call, using
 from shmarray._gpu.handles import close_classic, open_classic
 from tests.cuda import gpu
-from tests.cuda.gpu import host, new_peer, new_stream, queue_copy, queue_fill, setting, stalled
+from tests.cuda.gpu import host, new_peer, new_stream, queue_copy, queue_fill, setting, stalled, used_bytes
 from tests.support import (
     MIB,
     ROOT,
@@ -160,6 +160,29 @@ def test_an_array_behind_a_classic_handle_loses_its_name_with_the_daemon():
     held = sa.cuda.empty_ipc(1, name="classic"), sa.empty(1, name="vmm", device="cuda")
     kill_daemon()
     assert (sa.names(), len(held)) == (["vmm"], 2)
+
+
+def test_a_view_behind_a_classic_handle_survives_the_daemon_and_is_freed_after_it():
+    first, second, peer = sa.cuda.empty_ipc(2, "u1", name="x"), sa.cuda.empty_ipc(1), new_peer()
+    peer("a = sa.attach('x'); queue_fill(a, 7, 0); finish(0)")
+    worker = gpu_worker()
+    kill_daemon()
+    before = used_bytes()
+    del first, second
+    wait_until(lambda: used_bytes() < before)
+    assert (peer("host(a).tolist()"), has_exited(worker.pid)) == ([7, 7], False)
+    peer.kill()
+    wait_until(lambda: has_exited(worker.pid))
+
+
+@pytest.mark.standin
+def test_the_mig_instances_of_one_gpu_are_told_apart_in_cuda_12_too():
+    setting("mig").touch()
+    if not hasattr(bindings := driver.api(), "cuDeviceGetUuid_v2"):
+        # As cuda-bindings 12 has them.
+        second = bindings.cuDeviceGetUuid_v2 = bindings.cuDeviceGetUuid
+        bindings.cuDeviceGetUuid = lambda device: second(0)
+    assert len(set(driver.uuids())) == 2
 
 
 def test_views_survive_the_daemon_its_keeper_and_its_worker():

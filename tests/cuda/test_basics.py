@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from shmarray._gpu import driver
-from tests.cuda.gpu import host, new_peer, new_stream, queue_copy, stalled, used_bytes
+from shmarray._gpu import captures
+from tests.cuda.gpu import host, new_peer, new_stream, queue_copy, setting, stalled, used_bytes
 from tests.support import MIB, wait_until
 
 KINDS = pytest.mark.parametrize("make", ["empty", "cuda.empty_ipc"])
@@ -32,14 +32,16 @@ def test_every_constructor_gives_a_plain_cupy_array():
     assert host(sa.view(full, 2, "u1", offset=6)).tolist() == [4, 64]
 
 
-def test_freeing_memory_waits_for_the_work_of_every_stream():
-    """Otherwise we wait in a way that ruins captures."""
+@pytest.mark.parametrize("is_old", [False, pytest.param(True, marks=pytest.mark.standin)])
+def test_a_wait_for_the_device_covers_every_stream(is_old):
+    if is_old:
+        setting("old-driver").touch()
     stream, src, dst = new_stream(), sa.pin(np.ones(1)), sa.pin(np.zeros(1))
     with stalled(stream) as gate:
         queue_copy(dst.ctypes.data, src.ctypes.data, 8, stream)
         threading.Timer(0.3, gate.fill, [1]).start()
-        driver.wait_for_device(0)
-        assert (dst[0], driver._freeing_waits(0)) == (1, True)
+        captures.wait_for_device(0)
+        assert dst[0] == 1
 
 
 @KINDS

@@ -105,8 +105,9 @@ def test_torch_captures_a_graph_while_arrays_are_dropped_and_batches_arrive():
         total += 1
         held.clear()
         assert len([next(batches)[1].shape for _ in range(5)]) == 5
-        wait_until(lambda: not sa.exists("x"))
+        assert sa.exists("x")
         total += 2
+    wait_until(lambda: not sa.exists("x"))
     graph.replay()
     assert total.item() == 3
 

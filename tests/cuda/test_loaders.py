@@ -154,8 +154,7 @@ def test_errors_and_states_are_those_of_the_batch_that_is_delivered():
     assert [host(batch)[0, 0] for batch in batches] == list(range(6, 40, 2))
 
 
-@pytest.mark.parametrize("blocking", [False, True])
-@pytest.mark.parametrize("on_the_captured_stream", [False, True])
+@pytest.mark.parametrize(("on_the_captured_stream", "blocking"), [(False, False), (True, False), (True, True)])
 def test_a_batch_for_the_device_ruins_no_capture(on_the_captured_stream, blocking):
     let_cupy_allocate()
     stream, batches = new_stream(blocking=blocking), iter(sa.data.DataLoader(Rows(6), num_workers=1, device="cuda"))

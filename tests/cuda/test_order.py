@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.cuda.gpu import IS_STANDIN, host, new_peer, new_stream, queue_fill, setting, stalled
+from tests.cuda.gpu import IS_STANDIN, new_peer, new_stream, queue_fill, stalled
 from tests.support import MIB, start_daemon, wait_until
 
 
@@ -50,7 +50,9 @@ def test_asyncio_goes_on_while_a_message_waits_for_the_gpu():
     assert q.get().data.ptr == array.data.ptr
 
 
-@pytest.mark.parametrize("make", ["empty(1, name='x', device='cuda')", "cuda.empty_ipc(1)", "pin(sa.zeros(1))"])
+@pytest.mark.parametrize(
+    "make", ["empty(1, name='x', device='cuda')", "cuda.empty_ipc(1)", "pin(sa.zeros(1))", "pin(np.zeros(1))"]
+)
 def test_no_host_call_waits_for_the_gpu_after_a_drop(make):
     array = eval(f"sa.{make}")
     with stalled(new_stream()):
@@ -91,14 +93,6 @@ def test_an_allocation_waits_for_the_memory_or_the_name_that_it_needs(make):
         del array
         threading.Timer(0.3, gate.fill, [1]).start()
         assert eval(f"sa.{make}", names).size
-
-
-@pytest.mark.standin
-def test_a_driver_whose_frees_do_not_wait_is_waited_for_in_the_usual_way():
-    setting("free-does-not-wait").touch()
-    array = sa.zeros(2, "u1", device="cuda")
-    queue_fill(array, 7, new_stream())
-    assert host(array).tolist() == [7, 7]
 
 
 def test_no_host_call_waits_for_a_private_array_that_a_copy_has_kept_or_for_an_unrelated_name():

@@ -11,7 +11,7 @@ from tests.support import PeerError
 pytestmark = pytest.mark.standin
 
 PENDING = "a = sa.zeros(9, 'u1', device='cuda'); queue_fill(a, 1, new_stream())"
-NO_WAIT = "driver.wait_for_device = lambda device: None"
+NO_WAIT = "captures.wait_for_device = lambda device, **_: None"
 PINNED = "a, b = sa.pin(np.ones(9)), sa.empty(9, device='cuda'); queue_copy(b.data.ptr, a.ctypes.data, 9, 0)"
 HANDLES = "from shmarray._gpu.handles import export_classic, free_classic, open_classic"
 EXPORTED = f"{HANDLES}; address, key, _ = export_classic(0, 1); new_peer()(f'{HANDLES}; open_classic(0, {{key}})')"
@@ -19,9 +19,9 @@ EXPORTED = f"{HANDLES}; address, key, _ = export_classic(0, 1); new_peer()(f'{HA
 
 def test_a_missing_wait_reads_stale_data():
     peer = new_peer()
-    peer(f"{PENDING}; wait = driver.wait_for_device; {NO_WAIT}")
+    peer(f"{PENDING}; wait = captures.wait_for_device; {NO_WAIT}")
     assert peer("host(a).tolist()") == [0] * 9
-    peer("driver.wait_for_device = wait")
+    peer("captures.wait_for_device = wait")
     assert peer("host(a).tolist()") == [1] * 9
 
 
@@ -30,6 +30,7 @@ def test_a_missing_wait_reads_stale_data():
     [
         (f"{PENDING}; {NO_WAIT}; del a; release.wait_for_dropped_memory()", "unmap with work pending"),
         (f"{PINNED}; {NO_WAIT}; sa.unpin(a)", "unregister with work pending"),
+        (f"{HANDLES}; a = export_classic(0, 1)[0]; queue_copy(a, a + 9, 9, 0); free_classic(0, a)", "free with work"),
         (f"{EXPORTED}; free_classic(0, address)", "free before close"),
         ("d = driver.api(); os.fork() and (os.wait(), os.abort()); d.cuDeviceGetCount()", "use after fork"),
     ],
@@ -47,6 +48,7 @@ def test_what_is_undefined_aborts(code, violation):
     ("blocking", "conflict"),
     [
         (False, "with using(0): call('cuCtxSynchronize')"),
+        (False, "driver.event_after_all(0)"),
         (False, "call('cuEventQuery', event.handle)"),
         (True, "finish(0)"),
     ],

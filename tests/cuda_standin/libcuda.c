@@ -3,11 +3,12 @@
  * - It has two devices, and honours CUDA_VISIBLE_DEVICES.
  * - Device memory is a file under $STANDIN_DIR, in use while it is locked. Device pointers cannot be dereferenced.
  * - Work is queued on its stream and runs only when waited for, so a missing wait always reads stale data.
+ * - No call waits unless NVIDIA promises that it does. A free, an unmapping and an unpinning do not.
  * - What NVIDIA's documentation calls undefined is written to $STANDIN_DIR/violations, and aborts.
  * - A call that conflicts with a graph's capture fails and ruins it. Captured work never runs.
  * - A file there named fail-<function> makes it return the code in that file. With one named faulted, every call that
- *   uses a context gives a sticky error. no-vmm, no-rdma, no-peers, peers-refused, free-does-not-wait and old-driver
- *   do as they say.
+ *   uses a context gives a sticky error. no-vmm, no-rdma, no-peers, peers-refused and old-driver do as they say.
+ *   With mig, the two devices are instances of one GPU.
  */
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -147,6 +148,9 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
     uuid->bytes[3] = 0;
     return OK;
 }
+
+/* CUDA 12's function of the plain name, which gives a MIG instance the UUID of its whole GPU. */
+CUresult standin_first_uuid(CUuuid *uuid, CUdevice device) { return cuDeviceGetUuid(uuid, is_set("mig") ? 0 : device); }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     ENTER; NEED_DEVICE(device);
@@ -382,13 +386,11 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     return memcpy(r->name, name, 64), *address = (CUdeviceptr)r->start, OK;
 }
 
-/* The programming guide says that freeing synchronizes all the streams that are executing, and cuda.h that it may. */
 CUresult cuMemFree(CUdeviceptr address) {
     ENTER_CONTEXT; TRY(unsafe());
     Region *r = starting(address, ALLOCATED);
     if (!r) return INVALID;
-    if (!is_set("free-does-not-wait")) wait_for_context(CURRENT);
-    STICKY;
+    require_idle(r, "free with work pending");
     /* A killed importer's files close one by one, so it gets a moment. */
     for (int i = 0; lock_byte(r->fd, F_OFD_GETLK, IMPORTED); i++, usleep(1000))
         if (i == 1000) violation("free before close");
@@ -598,6 +600,7 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream s
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext to, CUdeviceptr src, CUcontext from, size_t size, CUstream stream) {
     ENTER_CONTEXT;
+    if (resolve(stream)->capture) return ruin(resolve(stream), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     reach((char *)dst, size, 3, to->device), reach((char *)src, size, 1, from->device);
     return enqueue(stream, (Work){.dst = (char *)dst, .src = (char *)src, .width = size, .height = 1, .value = 1});
 }
@@ -644,7 +647,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
-    ENTER;
+    ENTER; STICKY;
     return is_set("old-driver") ? CUDA_ERROR_NOT_SUPPORTED : record(event, context, NULL);
 }
 
@@ -692,9 +695,10 @@ CUresult cuGetProcAddress(const char *name, void **address, int version, cuuint6
         ENTRY(cuPointerGetAttribute), ENTRY(cuMemHostAlloc), ENTRY(cuMemFreeHost), ENTRY(cuStreamBeginCapture),
         ENTRY(cuStreamEndCapture), ENTRY(cuStreamIsCapturing), ENTRY(cuStreamWaitEvent),
     };
-    (void)version, (void)flags, *address = NULL;
+    (void)flags, *address = NULL;
     for (size_t i = 0; i < sizeof entries / sizeof *entries; i++)
         if (!strcmp(name, entries[i].name)) *address = entries[i].address;
+    if (!strcmp(name, "cuDeviceGetUuid") && version < 11040) *address = standin_first_uuid;
     if (result) *result = *address ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     return OK;
 }
