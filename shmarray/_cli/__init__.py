@@ -2,12 +2,13 @@
 
 import signal
 import sys
+import warnings
 
 import click
 
 from shmarray import __version__
 from shmarray._cli import daemon, data, doctor, look
-from shmarray._cli.text import printable
+from shmarray._cli.text import complain, printable
 from shmarray._errors import Error
 
 
@@ -32,6 +33,7 @@ for _command in (look.ls, look.info, look.stats, data.put, data.get, data.rm, do
 
 
 def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
     try:
         sys.exit(cli(prog_name="shmarray", standalone_mode=False))
     except click.Abort:
@@ -42,3 +44,6 @@ def main() -> None:
         sys.exit(error.exit_code)
     except (Error, OSError, ValueError, TypeError, ImportError) as error:
         sys.exit(f"shmarray: {printable(str(error))}")
+    except Exception as error:
+        # A stored object's own code, or a file's library, may raise anything, and with any text.
+        sys.exit(f"shmarray: {type(error).__name__}: {printable(str(error))}")

@@ -7,7 +7,7 @@ import sys
 import click
 
 from shmarray._cli import text
-from shmarray._cli.completion import stored_names
+from shmarray._cli.completion import name_spelt, stored_names
 from shmarray._errors import ExistsError, NotFoundError
 
 
@@ -59,7 +59,7 @@ def get(name: str, file: str) -> None:
     from shmarray._api.inspection import info
     from shmarray._formats.saving import save_as
 
-    total = info(name).nbytes
+    total = info(name := name_spelt(name)).nbytes
     with text.progress_bar() as progress:
         progress(0, total)
         save_as(
@@ -81,7 +81,7 @@ def rm(names: tuple[str, ...], glob: bool) -> None:
     present = catalog.all_names(current) if glob else []
     for given in names:
         try:
-            if not (matches := fnmatch.filter(present, given) if glob else [given]):
+            if not (matches := fnmatch.filter(present, given) if glob else [name_spelt(given)]):
                 raise NotFoundError(f"no name matches {given!r} in the store {current.label}")
             for name in matches:
                 catalog.unlink(current, name, missing_ok=glob)

@@ -52,7 +52,7 @@ def _space() -> Finding:
     if not os.access(base, os.W_OK):
         return Finding("fail", f"{base} is not writable", "set SHMARRAY_DIR to a directory that is")
     in_memory, space = limits.is_tmpfs(base), os.statvfs(base)
-    consequence = "overflow to memfd, at full speed, but lose their names if daemon and keeper both die"
+    consequence = "overflow to memfd, at full speed, but lose their names if daemon and keeper die at once"
     if not in_memory:
         return Finding("warn", f"{base} is no tmpfs: all arrays {consequence}", "set SHMARRAY_DIR to a tmpfs")
     total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
@@ -178,5 +178,7 @@ def _cuda() -> Finding:
     except CudaError as error:
         return Finding("note", str(error))
     if not all(kinds):
-        return Finding("note", f"{text}; {kinds.count(False)} lack VMM, so their arrays die with the daemon")
+        return Finding(
+            "note", f"{text}; {kinds.count(False)} lack VMM, so their arrays lose their names with the daemon"
+        )
     return Finding("ok", text)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shmarray._cli import text
-from shmarray._cli.completion import stored_names
+from shmarray._cli.completion import name_spelt, stored_names
 from shmarray._store import sizes
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def ls(pattern: str, as_json: bool, watch: bool) -> None:
     gc.set_threshold(1_000_000)
 
     def render() -> object:
-        values = infos(pattern, text.complain)
+        values = infos(name_spelt(pattern), text.complain)
         if as_json:
             # The standard library is several times slower when it indents.
             document = json.dumps(list(map(_document, values)))
@@ -122,7 +122,7 @@ def info(name: str, as_json: bool) -> None:
     """Describe the value under NAME, and who holds it."""
     from shmarray._api import inspection
 
-    value = inspection.info(name)
+    value = inspection.info(name_spelt(name))
     if as_json:
         text.print_json(_document(value))
         return

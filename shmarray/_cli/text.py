@@ -26,7 +26,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def complain(error: Exception) -> None:
+def complain(error: Exception | str) -> None:
     click.echo(f"shmarray: {printable(str(error))}", err=True)
 
 

@@ -118,6 +118,40 @@ def test_users_text_stays_text_on_a_terminal():
     assert "\\x1b[2J" in on_terminal("info", sa.info(held).name)
 
 
+def test_completion_spells_a_name_as_ls_does_and_the_commands_take_that(tmp_path):
+    names = ["a\u202eb", "a;b *", "a\\u202ec"]
+    for name in (*names, "au202eb"):
+        sa.zeros(1, name=name, keep=True)
+    for shell in ("bash", "zsh", "fish"):
+        asking = {"_SHMARRAY_COMPLETE": f"{shell}_complete", "COMP_WORDS": "shmarray rm a", "COMP_CWORD": "2"}
+        printed = cli(env={**os.environ, **asking, **({"COMP_CWORD": "a"} if shell == "fish" else {})}).stdout
+        assert ("a\\u202eb" in printed, "\u202e" in printed) == (True, False)
+    (command := tmp_path / "shmarray").write_text(f'#!/bin/sh\nexec {sys.executable} -m shmarray "$@"')
+    command.chmod(0o700)
+    script = """
+        eval "$(_SHMARRAY_COMPLETE=bash_source shmarray)"
+        COMP_WORDS=(shmarray rm a) COMP_CWORD=2
+        _shmarray_completion shmarray
+        eval "shmarray rm ${COMPREPLY[*]:0:3}"
+    """
+    run("bash", "-c", script, env={**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert sa.names() == ["au202eb"]
+    sa.unlink("au202eb")
+
+
+class Runs:
+    def __reduce__(self):
+        code = "import warnings; warnings.warn('\\x1b[1J'); raise RuntimeError('\\x1b[2J')"
+        return exec, (f"import sys\nif sys.argv[1:2] == ['get']: {code}",)
+
+
+def test_what_a_stored_object_raises_or_warns_of_stays_text(tmp_path):
+    sa.share([Runs(), np.ones(1)], name="x", keep=True)
+    printed = cli("get", "x", tmp_path / "x.shmarray", check=False).stderr
+    assert ("\\x1b[1J" in printed, "\\x1b[2J" in printed, "\x1b" in printed) == (True, True, False)
+    sa.unlink("x")
+
+
 def test_help_does_not_import_numpy():
     imports = run(sys.executable, "-X", "importtime", "-m", "shmarray", "--help", check=False).stderr
     assert "click" in imports
