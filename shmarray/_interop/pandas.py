@@ -7,7 +7,7 @@ import numpy as np
 import pandas
 
 from shmarray._arrays import places
-from shmarray._interop import private
+from shmarray._interop import pandas_writes, private
 from shmarray._pickling import Adapter, Options, adapters
 
 
@@ -48,3 +48,6 @@ if (_block := private.find(pandas, "_libs.internals.Block")) is not None:
     adapters.register(_block, _Block())
 if (_column := private.find(pandas, "arrays.ArrowExtensionArray")) is not None:
     adapters.register(_column, _ArrowColumn())
+# Earlier releases write in place, as NumPy does.
+if int(pandas.__version__.partition(".")[0]) >= 3:
+    pandas_writes.watch()
