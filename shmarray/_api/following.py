@@ -1,14 +1,24 @@
 """`follow`."""
 
+import gc
 import os
+import sys
 import time
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 from shmarray._api import arguments
 from shmarray._client import Mapping, Mode, Store, attachment, store as stores
-from shmarray._os import fork
+from shmarray._os import fork, weak
 from shmarray._pickling import values
 from shmarray._store import names
+
+
+class _Value(NamedTuple):
+    mapping: Mapping
+    obj: Any
+    # How many references the object had while nobody but the follower had it.
+    references: int = 0
 
 
 class Follower:
@@ -23,7 +33,10 @@ class Follower:
         self._store: Store = stores.at(os.fsdecode(store_path))
         self._name, self._mode, self._seconds = name, mode, seconds
         # The stored value and its object, in one attribute so that threads see them together.
-        self._last: tuple[Mapping, Any] | None = None
+        self._last: _Value | None = None
+        # The values that were replaced and are still mapped, and when to collect garbage for them next.
+        self._replaced: list[weakref.ref[Mapping]] = []
+        self._collect_at = self._pause = 0.0
 
     def get(self) -> Any:
         """Return the present value. It is the same object until the name is replaced, and that takes microseconds.
@@ -40,23 +53,42 @@ class Follower:
             >>> model.get().tolist(), model.get() is model.get()
             ([2], True)
         """
+        if self._replaced:
+            self._collect_replaced()
         store, name = self._store, self._name
         if (last := self._last) is None:
             found = attachment.by_name(store, name, self._mode, self._seconds and time.monotonic() + self._seconds)
             if found is None:
                 raise attachment.not_in_time(store, name, self._seconds)
         else:
-            is_new = attachment.resolve(store, store.opened(), name) not in (None, last[0].id)
-            if not is_new or (found := attachment.by_name(store, name, self._mode, other_than=last[0].id)) is None:
-                return last[1]
-        obj = values.rebuild(found)
+            is_new = attachment.resolve(store, store.opened(), name) not in (None, last.mapping.id)
+            if not is_new or (found := attachment.by_name(store, name, self._mode, other_than=last.mapping.id)) is None:
+                return last.obj
+        new = _Value(found, values.rebuild(found))
+        new = new._replace(references=sys.getrefcount(new.obj))
         # Another thread may have got this value or a newer one meanwhile, and then its object counts.
         with fork.guard:
             if self._last is last or self._last is None:
-                self._last = found, obj
-            if self._last[0].id == found.id:
-                return self._last[1]
-        return self.get()
+                self._last = new
+            present = self._last
+        if last is not None and last.mapping.descriptor.pickle is not None:
+            is_in_use = sys.getrefcount(last.obj) > last.references
+            self._replaced.append(weakref.ref(last.mapping))
+            self._collect_at = self._pause = 0.0
+            del last
+            if not is_in_use:
+                self._collect_replaced()
+        return present.obj if present.mapping.id == found.id else self.get()
+
+    def _collect_replaced(self) -> None:
+        """One with a reference cycle would stay until Python next collects all garbage, which may be never."""
+        with fork.guard:
+            weak.prune_list(self._replaced)
+        if self._replaced and time.monotonic() >= self._collect_at:
+            # Ever more seldom, since the program may keep one on purpose.
+            self._pause = 2 * self._pause or 1.0
+            self._collect_at = time.monotonic() + self._pause
+            gc.collect()
 
     def __reduce__(self) -> Any:
         return Follower, (self._store.raw_path, self._name, self._mode, self._seconds)

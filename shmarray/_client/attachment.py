@@ -5,7 +5,7 @@ import gc
 import math
 import os
 
-from shmarray._client import Store, backings, store as stores
+from shmarray._client import Store, backings, cycles, store as stores
 from shmarray._client.connection import FEW_SEGMENTS, Answer, ask, ensure_daemon, start_daemon
 from shmarray._client.mapping import Mapping, Mode, all_references, find
 from shmarray._errors import DaemonError, Error, NotFoundError, WaitTimeoutError
@@ -39,9 +39,11 @@ def resolve(store: Store, directory: Directory | None, name: str) -> str | None:
 
 def wait_if_name_was_dropped(store: Store, name: str) -> bool:
     """Whether a name that is in use may be free by now. Only for one that this process has dropped is the wait long."""
+    segment = resolve(store, store.directory, name)
+    if segment is not None and cycles.collect(store, name):
+        return True
     if not stores.late_frees:
         return False
-    segment = resolve(store, store.directory, name)
     is_ours = any(
         mapping is not None and gc.is_finalized(mapping) and (mapping.id == segment or name in (mapping.aliases or ()))
         for mapping in (reference() for reference in all_references())
@@ -77,14 +79,17 @@ def by_name(
 
     With `build`, the wait also ends when the caller gets the lock to build the value, which is added to that list.
     """
-    segment = resolve(store, supervised(store), name)
+    segment, mapping = resolve(store, supervised(store), name), None
     if segment is not None and segment != other_than:
-        if (mapping := _without_daemon(store, segment, mode, False, name)) is not None:
-            return mapping
+        mapping = _without_daemon(store, segment, mode, False, name)
     elif not until and build is None:
         return None
-    answer = ask(store, protocol.Find(name, until > 0, other_than, build is not None), until=until, files=build)
-    return _adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
+    if mapping is None:
+        answer = ask(store, protocol.Find(name, until > 0, other_than, build is not None), until=until, files=build)
+        if not isinstance(answer[0], protocol.Held):
+            return None
+        mapping = _adopt(store, answer, mode)
+    return cycles.note(name, mapping)
 
 
 async def await_name(
@@ -106,14 +111,14 @@ async def await_name(
         segment = resolve(store, store.opened(), name)
         if segment is not None and segment != other_than:
             if (mapping := _without_daemon(store, segment, mode, False, name)) is not None:
-                return mapping
+                return cycles.note(name, mapping)
         elif not until and build is None:
             return None
         if line is None:
             return None
         answer = await async_connection.ask(store, request, until=until, files=build)
         line.found = mapping = _adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
-        return mapping
+        return None if mapping is None else cycles.note(name, mapping)
 
 
 def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapping:

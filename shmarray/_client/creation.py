@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shmarray._client import Mapping, Store, aliases
+from shmarray._client import Mapping, Store, aliases, cycles
 from shmarray._client.attachment import wait_if_name_was_dropped
 from shmarray._client.backings import Backing, Draft
 from shmarray._client.backings.shared_memory import SHARED_MEMORY
@@ -52,8 +52,11 @@ def allocate(
     try:
         draft = backing.allocate(store, protocol.Create(*wanted), descriptor, tail, pieces)
     except (ExistsError, StoreFullError) as error:
-        is_name = isinstance(error, ExistsError)
-        if not (wait_if_name_was_dropped(store, naming.name or "") if is_name else wait_for_late_frees()):
+        if isinstance(error, ExistsError):
+            may_work_now = wait_if_name_was_dropped(store, naming.name or "")
+        else:
+            may_work_now = cycles.collect(store) | wait_for_late_frees()
+        if not may_work_now:
             raise
         draft = backing.allocate(store, protocol.Create(*wanted), descriptor, tail, pieces)
     # After the trailer is written, because the daemon reads there which holds to remove with the segment.
@@ -117,6 +120,7 @@ def publish(mapping: Mapping, naming: Naming, *, is_direct: bool = False) -> boo
         if not isinstance(reply, protocol.Done):
             return False
     aliases.release(mapping.store, name, unless=mapping.id)
+    cycles.note(name, mapping)
     return True
 
 
