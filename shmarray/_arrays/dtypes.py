@@ -1,6 +1,8 @@
 """The dtypes that callers may name, and how a dtype is written in a descriptor."""
 
+import contextlib
 import functools
+import json
 import re
 from typing import Any
 
@@ -76,6 +78,16 @@ def require_npy_can_record(dtype: DType) -> None:
 def encode(dtype: DType) -> Spelling:
     if dtype.isbuiltin == 1 and (spelling := _NUMBERS.get(dtype.char)) is not None:
         return spelling
+    if not dtype.metadata:
+        return _encode(dtype)
+    with contextlib.suppress(TypeError, ValueError):
+        if json.loads(json.dumps(metadata := dict(dtype.metadata), allow_nan=False)) == metadata:
+            # As a subarray with no axes, which a reader that knows no metadata takes as the plain dtype.
+            return {"base": _encode(dtype), "shape": [], "metadata": json.dumps(metadata)}
+    raise TypeError(f"dtype {dtype} cannot be shared: JSON cannot hold its metadata, {dict(dtype.metadata)!r}")
+
+
+def _encode(dtype: DType) -> Spelling:
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]
         titles = [field[2] if len(field) > 2 else None for field in fields]
@@ -110,6 +122,8 @@ def decode(spelling: Spelling) -> DType:
 def _decode(spelling: Spelling) -> DType:
     if isinstance(spelling, str):
         return _decode_text(spelling)
+    if "metadata" in spelling:
+        return np.dtype(_decode(spelling["base"]), metadata=json.loads(spelling["metadata"]))
     if "base" in spelling:
         return np.dtype((_decode(spelling["base"]), tuple(spelling["shape"])))
     layout: Any = {key: spelling[key] for key in ("names", "offsets", "titles", "itemsize", "aligned")}

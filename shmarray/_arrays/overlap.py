@@ -6,7 +6,6 @@ import msgspec
 import numpy as np
 
 from shmarray._arrays import Array, layout
-from shmarray._os.memory import PAGE
 
 Range = tuple[int, int]
 
@@ -45,7 +44,7 @@ def groups(ranges: Sequence[Range]) -> Iterator[tuple[Range, list[int]]]:
 
 
 def find_spans(arrays: dict[int, Array]) -> dict[int, Span]:
-    """By index, the span of each array that takes less room in one. Empty unless that saves more than a page."""
+    """By index, the span of each array that takes less room in one."""
     indices, spans = list(arrays), []
     for (start, stop), members in groups(list(map(layout.byte_range, arrays.values()))):
         views = {indices[member]: arrays[indices[member]] for member in members}
@@ -58,5 +57,4 @@ def find_spans(arrays: dict[int, Array]) -> dict[int, Span]:
                 packed = view if view.flags.forc else view.copy()
                 expanded = np.broadcast_to(packed, views[index].shape)
                 spans.append(Span(layout.address_of(packed), packed.nbytes, {index: expanded}))
-    saved = sum(sum(view.nbytes for view in span.views.values()) - span.size for span in spans)
-    return {index: span for span in spans for index in span.views} if saved > PAGE else {}
+    return {index: span for span in spans for index in span.views}

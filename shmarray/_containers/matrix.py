@@ -93,7 +93,7 @@ class Matrix(Container):
         return tuple(format for format, built in ready if built or format == self._first.format)
 
     def as_format(self, f: str) -> Any:
-        """Return a SciPy sparse array over shared memory.
+        """Return a read-only SciPy sparse array over shared memory.
 
         The first process that asks for a format builds it, and it then lasts as long as the matrix.
 
@@ -118,7 +118,11 @@ class Matrix(Container):
                     if not self._attach(f, slot):
                         self._build(f, slot)
         # SciPy's in-place methods rebind attributes, which must not reach the next caller.
-        return copy.copy(self._attached[f])
+        matrix = copy.copy(self._attached[f])
+        # The other formats would not show a write.
+        matrix.data = matrix.data.view()
+        matrix.data.flags.writeable = False
+        return matrix
 
     def _attach(self, format: str, slot: Any) -> bool:
         if slot["ready"]:

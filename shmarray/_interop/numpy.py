@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numpy.ma import MaskedArray, getmask
+from numpy.ma import MaskedArray, getmask, getmaskarray
 
 from shmarray._interop import private
 from shmarray._pickling import Adapter, Options, adapters
@@ -18,7 +18,9 @@ class _Masked(adapters.ArraySubclass):
         fill = None if private.find(obj, "_fill_value", np.nan) is None else obj.fill_value
         # After the mask come dtype, copy, subok, ndmin, fill_value, keep_mask, hard_mask and shrink.
         rest = None, False, True, 0, fill, True, obj.hardmask, False
-        return MaskedArray.__new__, (type(obj), obj.data, getmask(obj), *rest)
+        # A mask that NumPy made at the first write would be private.
+        mask = getmaskarray(obj) if options.is_stored else getmask(obj)
+        return MaskedArray.__new__, (type(obj), obj.data, mask, *rest)
 
 
 adapters.register(MaskedArray, _Masked())

@@ -80,7 +80,12 @@ _FOR_TOPIC = _FOR_QUEUE._replace(is_stored=True)
 
 def pack(obj: object, for_topic: bool, copy: bool) -> bytes | packing.Packed:
     """Bytes are a whole body already."""
-    if type(obj) is np.ndarray and obj.dtype.kind in "biufc" and obj.ndim <= layout.MAX_DIMENSIONS:
+    if (
+        type(obj) is np.ndarray
+        and obj.dtype.kind in "biufc"
+        and obj.ndim <= layout.MAX_DIMENSIONS
+        and not obj.dtype.metadata
+    ):
         return packing.Packed(ARRAY, [obj], None)
     options = _FOR_TOPIC if for_topic else _FOR_QUEUE
     if copy:
@@ -160,6 +165,8 @@ class Parcel:
         """For a large private array, or a loan. A stream of those repeats itself, so each slot keeps its last body."""
         base: Any = array.base
         if type(array) is OnGpu or array.dtype.kind not in "biufc" or not array.flags.c_contiguous:
+            return False
+        if array.dtype.metadata:  # It does not count when dtypes are compared.
             return False
         is_leased = type(base) is Lease
         if is_leased and base.reader == WRITER and not self.copy:

@@ -88,3 +88,11 @@ def test_it_is_made_from_torch(format):
     shared = sa.sparse.Matrix(dense.to_sparse(layout=getattr(torch, f"sparse_{format}")))
     assert shared.formats == (format,)
     assert np.array_equal(shared.as_format("coo").toarray(), dense)
+
+
+def test_no_format_can_be_written_to_since_the_others_would_not_show_it():
+    matrix = sa.sparse.Matrix(sp.coo_array(np.eye(2)))
+    for name in ("coo", "csr"):
+        with pytest.raises(ValueError, match="read-only"):
+            matrix.as_format(name).data[:] = 5
+    assert (matrix + matrix).as_format("csc").sum() == 4

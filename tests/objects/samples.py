@@ -68,7 +68,7 @@ CASES = {
         lambda: np.ma.array([1, 2, 3], mask=[0, 1, 0], fill_value=7, hard_mask=True),
         lambda m: [m.data, m.mask],
     ),
-    "masked, nothing hidden": (lambda: np.ma.array([1.5]), lambda m: [m.data]),
+    "masked, nothing hidden": (lambda: np.ma.array([1.5], mask=[0]), lambda m: [m.data]),
     "record": (lambda: np.rec.fromarrays([[1, 2], [0.5, 1.5]], names="a,b"), lambda r: [r.a, r.b]),
     "coo": (matrix, lambda m: [m.data, *m.coords, m.T.data]),
     "csr": (lambda: matrix().tocsr(), lambda m: [m.data, m.indices, m.indptr, m.T.data, m.T.indices]),

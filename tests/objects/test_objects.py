@@ -209,3 +209,29 @@ def test_what_cannot_be_pickled_is_named():
     for obj, path in (({"set": holder}, r"dict\['set'\]\.steps\[1\]"), ([np.zeros(1), Local()], r"list\[1\]")):
         with pytest.raises((pickle.PicklingError, AttributeError), match=f"cannot share {path}: .*top level"):
             sa.share(obj)
+
+
+def test_masking_an_element_is_shared_although_there_was_no_mask():
+    shared = sa.share(np.ma.array([1, 2]), name="x")
+    sa.attach("x")[0] = np.ma.masked
+    assert shared.tolist() == [None, 2]
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_views_overlap_in_the_store_at_every_size(size):
+    whole, part = sa.share([(array := np.zeros(size)), array[:2]])
+    part[:] = 1
+    assert whole.sum() == 2
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_a_dtype_keeps_its_metadata(size):
+    labels = np.dtype("i1", metadata={"enum": {"cat": 0, "dog": 1}})
+    (q := sa.Queue()).put(np.zeros(size, "i1")), q.get(), q.put(np.zeros(size, labels))
+    held = sa.zeros(size, [("label", labels)], name="records")
+    found = q.get(), sa.attach("records")["label"], pickle.loads(ForkingPickler.dumps(held["label"]))
+    assert [array.dtype.metadata for array in found] == [labels.metadata] * 3
+    odd = np.zeros(size, np.dtype("i1", metadata={"vlen": str}))
+    with pytest.raises(TypeError, match="metadata"):
+        sa.share(odd)
+    assert sa.share([odd[:4], held])[0].dtype.metadata == {"vlen": str}
