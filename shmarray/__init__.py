@@ -9,7 +9,7 @@ if _sys.platform != "linux":
         "Use it in a Linux container or virtual machine, or under WSL 2"
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Type checkers take this name as true. Importing `typing` would slow the daemon's start and `--help`.
 TYPE_CHECKING = False

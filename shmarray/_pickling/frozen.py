@@ -104,7 +104,7 @@ def _attach(path: bytes, value: str, mode: Mode, ticket: str | None) -> Mapping:
     except NotFoundError:
         why = "A Ref holds nothing: keep a view alive until it is used, or pass `keep` to `ref`"
         if ticket is not None:
-            why = "Its sender and the sender's parent exited before it was received, or it was received already"
+            why = "It was received already, or its pipe was closed or its sender exited before it was received"
         raise NotFoundError(f"the referenced array has left the store {store.label}. {why}") from None
     except ForeignStoreError:
         raise DaemonError(

@@ -175,3 +175,14 @@ def test_a_stray_write_in_mode_r_is_not_seen_by_the_next_attach(wrap):
     spoiled[5000] = 1
     tensor(held)[5001] = 2
     assert tensor(sa.attach("weights", mode="r"))[5000:5002].tolist() == [0, 2] and spoiled[5000] == 1
+
+
+@pytest.mark.parametrize("batch_size", [[], [1_000_000]])
+def test_a_tensordict_is_shared_by_its_keys_and_not_its_rows(batch_size):
+    tensordict = pytest.importorskip("tensordict")
+    steps = tensordict.TensorDict(
+        {"reward": torch.ones(batch_size), "next": {"done": torch.zeros(batch_size)}}, batch_size
+    )
+    shared = sa.share(steps, name="steps")
+    sa.attach("steps")["next", "done"].add_(1)
+    assert sa.info("steps").keys == ("reward", "next") and (shared["next", "done"] == 1).all()
