@@ -214,7 +214,7 @@ def is_shared(obj: object) -> bool:
     arrays = values.arrays_in(obj)
     # Empty arrays count only if there are no others, because libraries often make them again in private memory.
     arrays = [array for array in arrays if array.size] or arrays
-    found = [place for place in map(places.locate_unmodified, arrays) if place is not None]
+    found = [place for array in arrays if (place := places.locate_unmodified(array, may_send=False)) is not None]
     return 0 < len(found) == len(arrays) and all(map(catalog.is_in_store, {place.memory for place in found}))
 
 

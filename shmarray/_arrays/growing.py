@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shmarray._arrays import Array, layout, places
+from shmarray._arrays import Array, layout, memories, places
 from shmarray._arrays.table import describe_bytes
-from shmarray._client import Store, creation
+from shmarray._client import Store, creation, view_claims
 from shmarray._client.backings import shared_memory
 from shmarray._client.part_locks import PartLocks, ShortLock
 from shmarray._errors import StoreFullError
@@ -21,12 +21,16 @@ from shmarray._os import File, limits, memory, ordering
 from shmarray._store import sizes
 
 # A header of 8-byte words comes first. Each is written by one store instruction, so it is never torn.
+# Its last byte is that of `view_claims`.
 _HEADER = 64
-_USED, _COMMITTED = range(2)
+_USED, _COMMITTED, _REUSES, _LIVE = range(4)
 # Address space is finite too: this lets a process have about two thousand.
 _LARGEST_DEFAULT_SPAN = 64 << 30
 _LARGEST_STEP = 16 << 20
 _MOST_KEPT_OPEN = 4
+_WORTH_GIVING_BACK = 1 << 20
+# So much is never given back, and a view of it needs no claim, which takes a few system calls.
+ALWAYS_KEPT = 256 << 10
 
 _written_lately: collections.deque[weakref.ref[PartLocks]] = collections.deque()
 
@@ -46,6 +50,7 @@ class Growing:
         self._writers_lock = ShortLock(self.locks, 0)
         # Most of it is not committed, so it is only ever sliced.
         self.bytes = self.array((self.span,), np.dtype(np.uint8))
+        self._claimed: weakref.ref[Array] | None = None
 
     @classmethod
     def create(cls, store: Store, capacity: int, span: int | None = None, *, adopts: bool = False) -> "Growing":
@@ -71,6 +76,40 @@ class Growing:
     def used(self, count: int) -> None:
         ordering.fence()
         self._words[_USED] = count
+
+    @property
+    def reuses(self) -> int:
+        """What a reader has read is right if this is the same before and after."""
+        ordering.fence()
+        count = self._words[_REUSES]
+        ordering.fence()
+        return count
+
+    def begin_reuse(self) -> None:
+        """Call it before bytes at which a reader may still be are overwritten or given back."""
+        ordering.fence()
+        self._words[_REUSES] += 1
+        ordering.fence()
+
+    @property
+    def live(self) -> int:
+        """A second count of the container's, which only writers look at."""
+        return self._words[_LIVE]
+
+    @live.setter
+    def live(self, count: int) -> None:
+        self._words[_LIVE] = count
+
+    def claim(self, size: int) -> Array:
+        """At least the first `size` bytes, or all. From now on `trim` spares them, while they have a view."""
+        claimed = None if self._claimed is None else self._claimed()
+        if claimed is None or len(claimed) < size:
+            size = 1 << (size - 1).bit_length()
+            address, writeable = self.mapping.address + _HEADER, self.header.flags.writeable
+            claimed = memories.bytes_at(address, min(size, self.span), self.bytes, writeable=writeable)
+            vars(claimed.base)["claim"] = view_claims.claim(self.mapping, size)
+            self._claimed = weakref.ref(claimed)
+        return claimed
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
         entry = layout.packed_entry(shape, dtype, False)
@@ -114,6 +153,13 @@ class Growing:
             if exactly:
                 raise
             self.reserve(size, exactly=True)
+
+    def trim(self, size: int) -> None:
+        """As `shrink`, if that frees most of it, and sparing what is claimed. The caller has lowered `used`."""
+        most = (self._words[_COMMITTED] - _WORTH_GIVING_BACK) // 2
+        if size < most and (size := max(size, ALWAYS_KEPT, view_claims.claimed(self.mapping))) < most:
+            self.begin_reuse()
+            self.shrink(size)
 
     def shrink(self, size: int) -> None:
         """Give back all but the first `size` bytes. The caller has the lock."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmarray._arrays import Array, dtypes, layout, memories
-from shmarray._client import Mapping, attachment, mapping as mappings
+from shmarray._client import Mapping, attachment, mapping as mappings, view_claims
 from shmarray._client.backings import user_file
 from shmarray._errors import FormatError, NotFoundError, PrivateCopyWarning
 from shmarray._store.descriptor import ArrayEntry
@@ -31,7 +31,13 @@ class Place(NamedTuple):
     offset: int
 
     def entry(self, array: Array) -> ArrayEntry:
+        self.note_sent()
         return ArrayEntry(dtypes.encode(array.dtype), array.shape, array.strides, self.offset)
+
+    def note_sent(self) -> None:
+        """From its place a vector's view can be made again, in any process and at any time."""
+        if self.offset and self.memory.descriptor.grows:
+            view_claims.note_sent(self.memory)
 
     @property
     def is_in_carrier(self) -> bool:
@@ -114,7 +120,7 @@ def locate(array: Array) -> Place | None:
     return Place(memory if value is None else value, memory, address - memory.address if array.size else 0)
 
 
-def locate_unmodified(array: Array) -> Place | None:
+def locate_unmodified(array: Array, *, may_send: bool = True) -> Place | None:
     """As `locate`, but None if other processes would not find these bytes there.
 
     That is so if this process has written to its private view of them, or if their file has gone.
@@ -128,6 +134,8 @@ def locate_unmodified(array: Array) -> Place | None:
         low, high = layout.extent(array.shape, array.strides, array.itemsize)
         if place.memory.was_modified(place.memory.address + place.offset + low, high - low):
             return None
+    if place is not None and may_send:
+        place.note_sent()
     return place
 
 

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,17 +9,18 @@ import numpy as np
 
 from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._arrays import Array, copying, dtypes
-from shmarray._arrays.growing import Growing
+from shmarray._arrays.growing import ALWAYS_KEPT, Growing
 from shmarray._client import store as stores
 from shmarray._containers.container import Container
+from shmarray._containers.string_heap import StringHeap, record
+from shmarray._os import ordering
 from shmarray._pickling import adapters
 
 # Pickles name it here.
 from shmarray._pickling.frozen import filled_vector as _filled
 
-# A string is its length and its bytes in a second segment, the heap. The element is its offset there,
-# so that one write replaces it. Offset 0 is the empty string.
-_STRING_LENGTH = struct.Struct("<Q")
+# A process of 0.1 would go on reading memory that has been given back. It takes four items, and this for the dtype.
+_GIVES_BACK = "this Vector needs shmarray 0.2 or later; upgrade"
 # What each kind of number may be stored as.
 _FITS = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c"}
 
@@ -46,7 +46,10 @@ class Vector(Container):
     """
 
     __module__ = "shmarray"
-    __slots__ = ("__dict__", "_element", "_heap", "_plain", "_row", "_size", "_slots", "_store", "_string_type")
+    __slots__ = (
+        "__dict__", "_element", "_heap", "_plain", "_reserved", "_row", "_rows", "_size", "_slots", "_store",
+        "_string_type",
+    )  # fmt: skip
 
     def __init__(
         self, dtype: object, *, name: str | None = None, capacity: int = 0, keep: Keep = NO_KEEP, replace: bool = False
@@ -59,23 +62,26 @@ class Vector(Container):
         if not (size := element.itemsize * math.prod(row)):
             raise ValueError(f"the elements of a Vector must have a size, and {dtype!r} has none")
         store = stores.current()
-        heap = Growing.create(store, 0) if string_type else None
-        if heap is not None:
-            heap.used = _STRING_LENGTH.size
-        elements = Growing.create(store, operator.index(capacity) * size)
-        state = dtypes.encode(element), row, elements.header, heap.header if heap else None
-        # A fifth item makes a release that knows only text refuse it, rather than misread it.
-        self._publish((*state, "bytes") if string_type is bytes else state, naming)
+        heap = StringHeap.create(store).store.header if string_type else None
+        elements = Growing.create(store, reserved := operator.index(capacity) * size)
+        state = dtypes.encode(element), row, elements.header, heap
+        self._publish((_GIVES_BACK, reserved, (*state, "bytes") if string_type is bytes else state, None), naming)
 
     def _load(self, state: Any) -> None:
+        # The bytes that are never given back. None for a vector that 0.1 made, and so may still be reading.
+        self._reserved: int | None = None
+        if state[0] == _GIVES_BACK:
+            self._reserved, state = state[1:3]
         spelling, self._row, header, heap = state[:4]
         self._string_type: type[str] | type[bytes] = bytes if state[4:] else str
         self._element = dtypes.decode(spelling)
         self._size = self._element.itemsize * math.prod(self._row)
         self._store = Growing(header)
-        self._heap = None if heap is None else Growing(heap)
+        self._heap = None if heap is None else StringHeap(heap)
         self._slots = self._store.array((self._store.span // self._size, *self._row), self._element)
         self._plain = _PlainNumbers.of(self._slots) if heap is None else None
+        # Where an element is a view: the elements as they last were, since a claim for each would be slow.
+        self._rows = self._slots[:0] if self._row or self._element.kind == "V" else None
 
     def _shared_state(self, can_refer: Callable[[Array], bool]) -> Any:
         return self._state if can_refer(self._store.header) else _filled(*self._reduce_values()[1])._state
@@ -95,7 +101,7 @@ class Vector(Container):
         return self._store.used
 
     def array(self) -> Array:
-        """Return a view of the present elements. It stays valid and shared as the vector grows.
+        """Return a view of the present elements. It stays valid and shared as the vector grows or shrinks.
 
         Raises:
             TypeError: The elements are strings.
@@ -108,18 +114,33 @@ class Vector(Container):
         """
         if self._heap is not None:
             raise TypeError("strings differ in length, so no array can view them; use list(vector)")
-        return self._store.array((len(self), *self._row), self._element)
+        length = len(self)
+        if self._reserved is None or length * self._size <= max(self._reserved, ALWAYS_KEPT):
+            return self._slots[:length]
+        claimed = self._store.claim(length * self._size)
+        # It may have been cut short just before the claim.
+        return np.ndarray((min(length, len(self)), *self._row), self._element, claimed)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self.array()[index] if self._heap is None else [self[i] for i in range(len(self))[index]]
-        slot = self._slots[self._position(index)]
-        if self._heap is None:
-            return slot
-        start = int(slot) + _STRING_LENGTH.size
-        heap = self._heap.bytes.data
-        data = heap[start : start + _STRING_LENGTH.unpack_from(heap, int(slot))[0]]
-        return str(data, "utf-8", "surrogatepass") if self._string_type is str else bytes(data)
+        if (rows := self._rows) is not None:
+            while (position := self._position(index)) >= len(rows):
+                rows = self._rows = self.array()
+            return rows[position]
+        if (heap := self._heap) is None:
+            return self._slot(index)
+        data = None
+        while data is None:
+            reuses = heap.store.reuses
+            data = heap.read(int(self._slot(index)), reuses)
+        return data.decode("utf-8", "surrogatepass") if self._string_type is str else data
+
+    def _slot(self, index: int) -> Any:
+        before, after = -1, self._store.reuses
+        while before != after:
+            before, slot, after = after, self._slots[self._position(index)], self._store.reuses
+        return slot
 
     def __iter__(self) -> Iterator[Any]:
         yield from self[:]
@@ -131,7 +152,16 @@ class Vector(Container):
 
     def _assign(self, index: int, checked: Array | list[bytes]) -> None:
         position = self._position(index)
-        self._slots[position : position + 1] = self._to_slots(checked)
+        if isinstance(checked, np.ndarray):
+            self._slots[position : position + 1] = checked
+            return
+        assert self._heap is not None
+        offset = self._heap.add(checked[0])
+        self._heap.note_dead(self._heap.size_at(int(self._slots[position])))
+        ordering.fence()
+        self._slots[position] = offset
+        self._heap.note_live(len(checked[0]))
+        self._tidy_heap()
 
     def append(self, value: object) -> None:
         """Add one element.
@@ -178,11 +208,20 @@ class Vector(Container):
             >>> len(v)
             3
         """
-        checked = self._check(values)
-        self._store.write(lambda: self._grow_by(self._to_slots(checked)))
+        self._store.write(self._extend, self._check(values))
+
+    def _extend(self, checked: Array | list[bytes]) -> None:
+        if isinstance(checked, np.ndarray):
+            return self._grow_by(checked)
+        assert self._heap is not None
+        # What a writer had added before it was killed or refused is dead too.
+        self._tidy_heap()
+        start = self._heap.add(data := b"".join(checked))
+        self._grow_by(np.cumsum([start, *map(len, checked)], dtype=np.uint64)[:-1])
+        self._heap.note_live(len(data))
 
     def resize(self, size: int) -> None:
-        """Cut the vector short, or add zeros or empty strings.
+        """Cut the vector short, which frees memory that no view covers; or add zeros or empty strings.
 
         Args:
             size: The new length.
@@ -202,15 +241,26 @@ class Vector(Container):
 
     def _resize(self, size: int) -> None:
         if size > len(self):
-            self._grow_by(np.broadcast_to(np.zeros((), self._element), (size - len(self), *self._row)))
-        else:
-            self._store.used = size
+            return self._grow_by(np.broadcast_to(np.zeros((), self._element), (size - len(self), *self._row)))
+        if self._heap is not None:
+            self._heap.note_dead(self._heap.size_of(self._slots[size : len(self)]))
+        self._store.used = size
+        self._store.begin_reuse()
+        if self._rows is not None:
+            self._rows = self._slots[:0]
+        self._tidy_heap()
+        if self._reserved is not None:
+            self._store.trim(max(size * self._size, self._reserved))
+
+    def _tidy_heap(self) -> None:
+        if self._heap is not None and self._reserved is not None:
+            self._heap.tidy(self._slots[: len(self)])
 
     def __repr__(self) -> str:
         return f"<shmarray.Vector of {len(self)} {self._string_type.__name__ if self._heap else self.dtype}>"
 
     def _position(self, index: int) -> int:
-        length, index = len(self), operator.index(index)
+        length, index = self._store.used, operator.index(index)
         if not -length <= index < length:
             raise IndexError(f"index {index} is out of range for a Vector of {length}")
         return index % length
@@ -222,23 +272,13 @@ class Vector(Container):
         copying.copy(self._slots[start:stop], slots)
         self._store.used = stop
 
-    def _to_slots(self, checked: Array | list[bytes]) -> Array:
-        if isinstance(checked, np.ndarray):
-            return checked
-        assert self._heap is not None
-        start, data = self._heap.used, b"".join(checked)
-        self._heap.reserve(start + len(data))
-        self._heap.bytes.data[start : start + len(data)] = data
-        self._heap.used = start + len(data)
-        return np.cumsum([start, *map(len, checked)], dtype=np.uint64)[:-1]
-
     def _check(self, values: Iterable[object]) -> Array | list[bytes]:
         if isinstance(values, str | bytes):
             raise TypeError("extend takes many elements; for one, use append")
         if self._heap is None:
             return _as_elements(values[:] if isinstance(values, Vector) else values, self._element, self._row)
         strings = map(_encode_text if self._string_type is str else _check_bytes, values)
-        return [_STRING_LENGTH.pack(len(data)) + data for data in strings]
+        return list(map(record, strings))
 
 
 class _PlainNumbers(NamedTuple):

@@ -43,13 +43,32 @@ def test_each_reads_what_the_other_stored_and_sent(old):
     assert samples.check(old("samples.make()")) >= 17
     for name in sa.names():
         sa.unlink(name)
-    assert old(f"samples.check({samples.make()})") >= 17
+    made = samples.make()
+    with pytest.raises(PeerError, match="Vector needs shmarray 0.2 or later; upgrade"):
+        old("len(sa.attach('vector'))")
+    refused = {label: made.pop(label) for label in list(made) if "vector" in label and "by value" not in label}
+    checked = samples.check(refused)
+    sa.unlink("vector")
+    assert checked + old(f"samples.check({made})") >= 17
+
+
+def test_a_vector_that_a_release_made_is_written_without_moving_anything_under_its_readers(old):
+    old("texts, numbers = sa.Vector(str, name='texts'), sa.Vector(int, name='numbers'); texts.extend(['a', 'b'])")
+    old("numbers.extend(np.ones(1 << 20, int)); view = numbers.array()")
+    texts = sa.attach("texts")
+    for turn in range(100):
+        texts[0] = str(turn) * 5000
+        old(f"texts[1] = '{turn}'")
+    sa.attach("numbers").resize(0)
+    assert old("list(texts), view.all().item()") == (list(texts), True) == (["99" * 5000, "99"], True)
 
 
 def test_they_wait_for_each_other_and_share_locks_and_containers(old):
-    old.begin_waiting("(vector := sa.attach('vector', timeout=None)).extend(range(5000))")
-    vector = sa.Vector(int, name="vector")
-    old.result()
+    old("(vector := sa.Vector(int, name='vector')).extend(range(5000))")
+    old.begin_waiting("sa.attach('start', timeout=None).size")
+    start = sa.zeros(1, name="start")
+    assert old.result() == start.size
+    vector = sa.attach("vector")
     vector.extend(range(5000, 300_000))
     assert old("int(vector.array().sum())") == sum(range(300_000))
     with sa.lock("vector"), pytest.raises(PeerError, match="is taken"):

@@ -1,6 +1,8 @@
 import copy
 import os
 import pickle
+import random
+import sys
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import shmarray as sa
-from tests.support import MIB, kill_daemon
+from tests.support import MIB, kill_daemon, stop_daemon
 
 STEPS = st.lists(st.tuples(st.sampled_from(["append", "extend", "resize", "set"]), st.integers(0, 700)), max_size=8)
 
@@ -181,3 +183,157 @@ def test_appending_plain_numbers_checks_them_as_extend_does_and_keeps_few_descri
     assert list(floats) == [np.float32(0.1), np.inf]
     with pytest.raises(ValueError, match="read-only"):
         sa.attach("floats", mode="r").append(1.0)
+
+
+def used():
+    return sa.stats().nbytes
+
+
+@pytest.mark.parametrize("kind", ["the same size", "bytes", "growing", "cut and appended"])
+def test_strings_take_memory_in_proportion_to_what_is_live(kind):
+    vector = sa.Vector(bytes if kind == "bytes" else str)
+    letter = b"x" if kind == "bytes" else "x"
+    vector.extend([letter, letter * 2])
+    for turn in range(3000):
+        text = letter * (4 * turn if kind == "growing" else 6000)
+        if kind == "cut and appended":
+            vector.resize(1), vector.append(text)
+        else:
+            vector[1] = text
+    assert (list(vector), used() < MIB) == ([letter, text], True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_strings_that_move_stay_with_their_elements(seed):
+    rng, vector, model = random.Random(seed), sa.Vector(bytes), []
+    for turn in range(1500):
+        data, choice = rng.randbytes(rng.choice([0, 1, 9, 300, 300, 5000, 5000, 70_000])), rng.random()
+        if choice < 0.02:
+            vector.resize(size := rng.randrange(len(model) + 9))
+            model = (model + [b""] * size)[:size]
+        elif choice < 0.3 or not model:
+            vector.append(data), model.append(data)
+        else:
+            index = rng.randrange(len(model))
+            vector[index] = model[index] = data
+        assert turn % 20 or list(vector) == model
+    assert used() < 5 * sum(map(len, model)) + 2 * MIB
+
+
+def test_a_store_that_is_mostly_live_strings_has_room_to_move_them(monkeypatch):
+    monkeypatch.setenv("SHMARRAY_CAPACITY", "24MiB")
+    vector = sa.Vector(str)
+    vector.extend(f"{number:10000}" for number in range(900))
+    for number in range(5000):
+        vector[number * 7 % 900] = f"{number * 7 % 900:10000}"
+    assert list(map(int, vector)) == list(range(900))
+
+
+def at_each_step(read, change):
+    """The results of `read`, when all of `change` happens at its first step, or at its second, and so on."""
+    results, moment = [], 0
+
+    def profile(*_):
+        nonlocal steps
+        if (steps := steps + 1) == moment:
+            change()
+
+    while True:
+        steps, moment = 0, moment + 1
+        results.append(read(lambda: sys.setprofile(profile)))
+        if steps < moment:
+            return results
+
+
+@pytest.mark.parametrize("dtype", [str, int, ("i8", (2,))])
+def test_a_reader_that_is_stopped_anywhere_gets_its_own_element_or_none(dtype):
+    vector = sa.Vector(dtype, name="v")
+    is_text = dtype is str
+
+    def read(arm):
+        vector.resize(0)
+        vector.extend(["a" * 2 * MIB, "mine", "other"] if is_text else np.ones(300_000, dtype))
+        reader = sa.attach("v", mode="r")
+        try:
+            arm()
+            found = reader[1 if is_text else 299_999]
+        except IndexError:
+            return "cut off"
+        finally:
+            sys.setprofile(None)
+        return found if is_text else int(np.min(found))
+
+    def change():
+        vector.__setitem__(0, "b" * 99) if is_text else vector.resize(1)
+
+    assert set(at_each_step(read, change)) == ({"mine"} if is_text else {1, "cut off"})
+
+
+def test_readers_see_no_torn_string_while_another_process_moves_them(peer):
+    vector = sa.Vector(str, name="v")
+    vector.extend([*"abcdefgh"])
+    peer("v = sa.attach('v')")
+    peer.begin("for n in range(8000): v[n * 5 % 8] = 'abcdefgh'[n * 5 % 8] * (1 + n * 977 % 30_000)\nv.append('i')")
+    while len(vector) == 8:
+        assert all(text and text == letter * len(text) for letter, text in zip("abcdefgh", vector, strict=False))
+    peer.result()
+
+
+@pytest.mark.parametrize("dtype", ["f8", "float32x2", "i4,f4", str])
+def test_truncating_frees_all_but_the_capacity(dtype):
+    vector = sa.Vector(dtype, capacity=MIB // 4)
+    for _ in range(2):
+        vector.resize(3 * MIB)
+        if dtype is str:
+            vector.extend(["x" * MIB] * 20)
+        assert (repr(vector[5]), len(vector[:2]), used() > 24 * MIB) == (repr(vector[0]), 2, True)
+        vector.resize(9)
+        assert 2 * MIB < used() < 3 * MIB
+
+
+VIEWS = {
+    "its array": "sa.attach('v').array()",
+    "read-only": "sa.attach('v', mode='r')[-9:]",
+    "a row": "sa.attach('v')[-1]",
+    "a buffer": "np.from_dlpack(sa.attach('v').array())",
+}
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_truncating_spares_what_any_process_views_until_it_lets_go(new_peer, in_memory, monkeypatch, tmp_path):
+    if not in_memory:
+        monkeypatch.setenv("SHMARRAY_DIR", str(tmp_path))
+    vector, peer = sa.Vector("float32x2", name="v"), new_peer()
+    vector.append([1, 1])
+    early = vector.array()
+    for way in VIEWS.values():
+        vector.extend(np.ones((MIB, 2), "f4"))
+        peer(f"view = {way}; assert sa.is_shared(view)")
+        vector.resize(1)
+        assert peer("view.all().item()")
+        peer.kill() if way == VIEWS["a buffer"] else peer("del view")
+        vector.resize(1)
+        assert (used() < MIB, early.all()) == (True, True)
+    del vector, early
+    stop_daemon()
+
+
+@pytest.mark.parametrize("mode", ["r+", "r"])
+@pytest.mark.parametrize("way", ["sent", "stored", "queued"])
+def test_truncating_spares_a_view_that_was_sent_or_stored(way, mode):
+    vector, q = sa.Vector(int, name="v"), sa.Queue()
+    vector.extend(np.ones(MIB, int))
+    view = sa.attach("v", mode=mode).array()
+    ways = {"sent": (ForkingPickler.dumps, pickle.loads), "stored": (lambda a: sa.share([a]), lambda stored: stored[0])}
+    send, receive = ways.get(way, (q.put, lambda _: q.get()))
+    message = send(view)
+    del view
+    vector.resize(0)
+    assert receive(message).sum() == MIB
+
+
+def test_a_vector_that_was_itself_sent_and_stored_still_frees():
+    vector = pickle.loads(ForkingPickler.dumps(sa.share({"v": sa.Vector(int)})))["v"]
+    vector.resize(MIB)
+    vector.resize(0)
+    assert used() < MIB

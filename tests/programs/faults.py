@@ -198,6 +198,31 @@ class Appender(Role):
         super().check()
 
 
+class StringMover(Role):
+    """It overwrites and cuts off strings, so that the others move and memory is given back."""
+
+    STRINGS = tuple(letter * length for letter, length in zip("abcdef", (9, 300, 1, 200, 0, 500), strict=True))
+    LONG = "x" * 1_100_000
+
+    def prepare(self):
+        self.strings = sa.Vector(str)
+        self.strings.extend(["first", *self.STRINGS, self.LONG])
+
+    def act(self):
+        self.strings[0] = "second"
+        self.strings.resize(1 + len(self.STRINGS))
+
+    def bystand(self):
+        first, *others = self.strings
+        assert first in ("first", "second") and others in ([*self.STRINGS], [*self.STRINGS, self.LONG])
+
+    def check(self):
+        self.act()
+        assert list(self.strings) == ["second", *self.STRINGS]
+        del self.strings
+        super().check()
+
+
 class CacheWriter(Role):
     def prepare(self):
         sa.data.cached([DATA, DATA], "cache", keep=True)

@@ -16,6 +16,7 @@ ROLES = [
     "LockOwner",
     "Packer",
     "Appender",
+    "StringMover",
     "CacheWriter",
     "FileLoader",
     "Saver",
