@@ -21,7 +21,7 @@ from shmarray._gpu import interface as gpu
 from shmarray._pickling import packing, sharing
 from shmarray.data import _collate, _random
 from shmarray.data._device import Mover
-from shmarray.data._fetching import Epoch, Exhausted, Fetcher, is_iterable_style, is_stateful, result_of
+from shmarray.data._fetching import Epoch, Exhausted, Fetcher, Reader, is_iterable_style, is_stateful, result_of
 from shmarray.data._progress import Checkpoint, EpochState, Progress, State, Step, Task
 from shmarray.data._worker import Start
 from shmarray.data._worker_pool import WorkerPool
@@ -159,7 +159,7 @@ class DataLoader:
         self._progress, self._resumed = progress, None
         if not self.num_workers:
             is_mid_epoch = resumed is not None and resumed.epoch is not None
-            steps = _fetch_here(fetcher, tasks, checkpoints[0] if is_mid_epoch else None)
+            steps = _fetch_here(fetcher, tasks, checkpoints[0], is_mid_epoch)
         else:
             seeds = random.integers(2**32, size=self.num_workers).tolist()
             starts = [
@@ -315,8 +315,22 @@ def _batches(indices: Iterator[Any], size: int, drop_last: bool) -> Iterator[lis
         yield batch
 
 
-def _fetch_here(fetcher: Fetcher, tasks: Iterator[Task], resumed: Checkpoint | None) -> Generator[Step, None, None]:
-    reader, is_fresh = fetcher.start_epoch(resumed), fetcher.collate_fn in (_collate.collate, _collate.detach)
+def _start_here(fetcher: Fetcher, start: Checkpoint, is_mid_epoch: bool) -> Reader:
+    """An iterable data set may shuffle itself with the global generators, and must then do so as it did before."""
+    if is_mid_epoch and start.done and start.random_at_start:
+        with _random.undone():
+            _random.restore(start.random_at_start)
+            return fetcher.start_epoch(start)
+    if is_iterable_style(fetcher.dataset) and not is_stateful(fetcher.dataset) and not start.done:
+        start.random_at_start = _random.changed_since({})
+    return fetcher.start_epoch(start if is_mid_epoch else None)
+
+
+def _fetch_here(
+    fetcher: Fetcher, tasks: Iterator[Task], start: Checkpoint, is_mid_epoch: bool
+) -> Generator[Step, None, None]:
+    reader = _start_here(fetcher, start, is_mid_epoch)
+    is_fresh = fetcher.collate_fn in (_collate.collate, _collate.detach)
     deliver = _pinned_copy if fetcher.pinned else (lambda batch: batch) if is_fresh else _collate.detach
 
     def fetch(indices: Any) -> Any:

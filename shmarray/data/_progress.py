@@ -50,6 +50,8 @@ class Checkpoint(msgspec.Struct, omit_defaults=True):
     earlier: dict[str, Any] = {}
     # By library, the global random generators that a worker has drawn from.
     random: dict[str, str] = {}
+    # Without workers, for an iterable data set that is read again to resume: those generators when the epoch began.
+    random_at_start: dict[str, str] = {}
     # Why the data set's `state_dict` failed. It is reported only to somebody who asks for the state.
     problem: str = ""
 

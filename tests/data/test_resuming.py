@@ -299,3 +299,23 @@ def test_a_data_set_whose_state_cannot_be_saved_still_loads(workers):
     assert next(iter(loader)).tolist() == [0]
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         loader.state_dict()
+
+
+def test_without_workers_a_shuffle_by_the_global_generator_is_repeated():
+    class Shuffling:
+        def __iter__(self):
+            return iter(np.random.permutation(50))
+
+    def take_one(loader):
+        batches = iter(loader)
+        return next(batches).tolist(), batches, loader.state_dict()
+
+    seen, batches, state = take_one(sa.data.DataLoader(Shuffling(), 5, seed=0))
+    expected = seen + [number for batch in batches for number in batch]
+    for _ in range(9):
+        (loader := sa.data.DataLoader(Shuffling(), 5, seed=0)).load_state_dict(state)
+        before = np.random.get_state()[1:3]
+        batch, _, state = take_one(loader)
+        seen += batch
+        np.testing.assert_equal(np.random.get_state()[1:3], before)
+    assert seen == expected
