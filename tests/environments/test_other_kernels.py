@@ -136,7 +136,7 @@ def test_the_cache_has_a_fence_between_a_sample_and_its_place_on_both_sides(at_f
     cache = sa.data.cached([np.full(8, 7, "u1")], "cache")
     _, index, header = sa.attach("cache")
     heap = first_bytes(header)
-    seen = at_fences(lambda: cache[0], lambda: (b"\7" * 8 in heap.tobytes(), bool(index[0, 1])))
+    seen = at_fences(lambda: (cache[0], cache[0]), lambda: (b"\7" * 8 in heap.tobytes(), bool(index[0, 1])))
     assert seen[-2:] == [(True, False), (True, True)]
 
 
