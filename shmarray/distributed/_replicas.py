@@ -9,7 +9,7 @@ import msgspec
 from shmarray._arrays import Array, memories
 from shmarray._client import Mapping, Store, attachment, creation
 from shmarray._gpu import interface as gpu
-from shmarray._store.descriptor import Descriptor
+from shmarray._store.descriptor import FILE, Descriptor
 
 _CHUNK = 32 << 20
 
@@ -27,9 +27,14 @@ def segments_of(value: Mapping) -> list[Mapping]:
 
 
 def allocate(store: Store, originals: list[Descriptor], made: list[Mapping]) -> None:
-    """Add to `made` segments like those, with no name yet. What was on a GPU goes to this process's current one."""
+    """Add to `made` segments like those, with no name yet. What was on a GPU goes to this process's current one.
+
+    What was in a mapped file goes to memory, since this host may lack the file, or have another at that path.
+    """
     for original in originals:
         descriptor = msgspec.structs.replace(original, created=time.time(), creator=os.getpid(), refers=(), gpus=())
+        descriptor.file, descriptor.files = None, ()
+        descriptor.needs = tuple(need for need in original.needs if need != FILE)
         backing = gpu.backing(None if original.gpu is None else gpu.resolve("cuda"))
         if original is originals[-1]:
             descriptor.refers = tuple(part.id for part in made)

@@ -66,6 +66,21 @@ def hosts_that_have_the_version_receive_nothing():
         sa.unlink("x")
 
 
+def a_mapped_file_arrives_on_a_host_that_lacks_the_file():
+    path = Path(os.environ["SHMARRAY_DIR"], "mapped.npy")
+
+    def factory():
+        np.save(path, np.arange(5000))
+        return {"a": sa.load(path, mmap=True)}
+
+    value = get_or_create("mapped", factory)
+    if RANK == 0:
+        path.unlink()
+    dist.barrier()
+    assert RANK < 2 or sa.attach("mapped", mode="c")["a"].tolist() == value["a"].tolist() == list(range(5000))
+    dist.barrier()
+
+
 def a_failure_is_raised_on_every_rank():
     with pytest.raises(KeyError, match="missing"):
         get_or_create("y", lambda: {}["missing"])
@@ -118,6 +133,7 @@ one_rank_builds_and_each_store_gets_one_copy()
 hosts_that_have_the_version_receive_nothing()
 a_failure_is_raised_on_every_rank()
 a_private_write_is_not_sent()
+a_mapped_file_arrives_on_a_host_that_lacks_the_file()
 a_group_needs_only_its_members()
 dist.barrier()
 dist.destroy_process_group()
