@@ -33,7 +33,7 @@ def test_the_table_is_that_of_the_docs_and_tells_how_each_job_ended():
     assert all(f"| {row} |" in page for row in (*verify_gpu.ROWS, verify_gpu.SPEED))
     files = {file for files, _ in verify_gpu.ROWS.values() for file in files} | {"errors", "scripts", "standin"}
     assert {f"test_{file}.py" for file in files} == {path.name for path in ROOT.glob("tests/cuda/test_*.py")}
-    sys.argv[1:] = ["-k", "freeing"]
+    sys.argv[1:] = ["-k", "covers"]
     with contextlib.redirect_stdout(io.StringIO()):
         cells = [
             verify_gpu.start_tests([file], verify_gpu.ONE_GPU).finish(time.monotonic() + seconds)
