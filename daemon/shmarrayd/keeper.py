@@ -176,14 +176,14 @@ class Keeper:
         watches: list[int] = []
         events = self._events if self._watch(watches) else None
         while not self._wait(calling, 0):
-            gone = [each for each in self._kept if not os.path.exists(os.path.join(self._path, SEGMENTS, each))]
+            gone = [each for each in self._kept if not os.path.exists(self._entry_of(each))]
             for segment in gone:
                 self._drop(segment)
             if not self._kept or not self._is_reachable():
                 return False
             if gone:
                 self._fork_standby()
-            if any(_is_dead(self._path, each, fds[0]) for each, (_, fds) in self._kept.items()):
+            if any(_is_dead(self._path, each, self._lock_file_of(each)) for each in self._kept):
                 self._start_daemon(calling)
             if events is None:
                 self._wait(calling, _PAUSE)
@@ -197,6 +197,14 @@ class Keeper:
                 self._events.unwatch(watch)
         return True
 
+    def _entry_of(self, kept: str) -> str:
+        return os.path.join(self._path, SEGMENTS, kept.removesuffix(protocol.FILE_SUFFIX))
+
+    def _lock_file_of(self, kept: str) -> str:
+        """The file on which the segment's holders have their locks."""
+        memory = self._kept.get(kept.removesuffix(protocol.FILE_SUFFIX))
+        return self._entry_of(kept) if memory is None else f"/proc/self/fd/{memory[1][0]}"
+
     def _watch(self, watches: list[int]) -> bool:
         """Whether every change that matters will be an event."""
         if (events := self._events) is None:
@@ -204,8 +212,8 @@ class Keeper:
         try:
             watches.append(events.watch(os.path.join(self._path, SEGMENTS), inotify.DELETE))
             watches.append(events.watch(self._path, inotify.MOVE_SELF | inotify.DELETE))
-            for _, fds in self._kept.values():
-                watches.append(events.watch(f"/proc/self/fd/{fds[0]}", inotify.CLOSE_WRITE))
+            for each in self._kept:
+                watches.append(events.watch(self._lock_file_of(each), inotify.CLOSE_WRITE))
         except OSError:
             return False
         return True
@@ -237,10 +245,11 @@ class Keeper:
                 os.unlink(os.path.join(self._path, KEEPER_SOCKET))
 
 
-def _is_dead(path: str, segment: str, memory: int) -> bool:
+def _is_dead(path: str, kept: str, lock_file: str) -> bool:
     """Only a daemon may free it, since it may have a name or be a part of another value."""
     try:
-        with File(f"/proc/self/fd/{memory}") as file, contextlib.closing(Directory(path)) as directory:
+        with File(lock_file) as file, contextlib.closing(Directory(path)) as directory:
+            segment = kept.removesuffix(protocol.FILE_SUFFIX)
             footer = trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)
             is_held = refcount.has_holder(file.fileno())
             return not is_held and refcount.survey(directory, segment, footer) is refcount.Verdict.DEAD

@@ -22,7 +22,7 @@ from typing import NamedTuple, NoReturn
 
 from shmarray._errors import DaemonError, Error
 from shmarray._os import File
-from shmarray._os.files import Open, new_memfd, write_all
+from shmarray._os.files import O_PATH, Handle, Open, new_memfd, write_all
 from shmarray._store import launch, protocol
 from shmarray._store.directory import KEEPER_SOCKET, LOG, Directory
 from shmarrayd import forking, keeper, overflow_memory
@@ -34,8 +34,6 @@ _RETRY_SECONDS = 0.05
 _RESTART_SECONDS = 1.0
 _PATIENCE = 1.0
 _LONGEST_HANDOVER = 5.0
-# Python lacks the name if it was built against an old C library.
-_O_PATH = 0o10000000
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +86,10 @@ class Keeping:
     def unsafe(self) -> list[str]:
         """The segments that would go with this daemon, since no keeper has them yet."""
         self._tell()
-        return [segment for segment in self._untold if segment in self.kept]
+        return [segment for segment in self.memories() if segment in self._untold]
+
+    def memories(self) -> dict[str, Kept]:
+        return {key: kept for key, kept in self.kept.items() if not key.endswith(protocol.FILE_SUFFIX)}
 
     def leave(self) -> None:
         self._read()
@@ -126,10 +127,12 @@ class Keeping:
     def _adopt(self, message: protocol.Preserve, fds: list[int]) -> None:
         path, *rest = fds
         gpu = (message.gpu, File(rest[0])) if message.gpu is not None else None
-        if self._directory.has(f"segments/{message.id}"):
-            self.kept[message.id] = Kept(File(f"/proc/self/fd/{path}", "r+"), gpu)
-        else:
+        if not self._directory.has(f"segments/{message.id.removesuffix(protocol.FILE_SUFFIX)}"):
             self._untold[message.id] = None
+        elif message.id.endswith(protocol.FILE_SUFFIX):
+            self.kept[message.id] = Kept(Handle.fromfd(os.dup(path)))
+        else:
+            self.kept[message.id] = Kept(File(f"/proc/self/fd/{path}", "r+"), gpu)
         os.close(path)
 
     def _tell(self) -> None:
@@ -198,7 +201,7 @@ class Keeping:
                 listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
                 listener.bind(directory.short_path(KEEPER_SOCKET))
                 listener.listen()
-                stack.callback(os.close, entry := os.open(KEEPER_SOCKET, _O_PATH, dir_fd=directory.fd))
+                stack.callback(os.close, entry := os.open(KEEPER_SOCKET, O_PATH, dir_fd=directory.fd))
                 errors = stack.enter_context(directory.open(LOG, "a"))
                 # Before the fork, so that there is never a keeper that we cannot reach.
                 ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -275,7 +278,7 @@ class Keeping:
 
 
 def path_descriptor(kept: Kept) -> int:
-    return os.open(overflow_memory.path_of(kept.memory), _O_PATH)
+    return os.open(overflow_memory.path_of(kept.memory), O_PATH)
 
 
 def _order(segment: str, kept: Kept, memory: int) -> tuple[protocol.Preserve, list[int]]:

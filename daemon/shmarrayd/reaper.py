@@ -9,7 +9,7 @@ from collections.abc import Callable
 from shmarray._os import procfs
 from shmarray._store.refcount import Verdict
 from shmarrayd.expiry import HoldExpiry
-from shmarrayd.loop import Loop
+from shmarrayd.loop import Callback, Loop
 from shmarrayd.segments import Judgement, Segments
 from shmarrayd.watcher import SECOND_LOOKS
 
@@ -21,8 +21,11 @@ _MOST_PIDFDS = 8
 
 
 class Reaper:
-    def __init__(self, loop: Loop, segments: Segments, expiry: HoldExpiry, catch_up: Callable[[], bool]) -> None:
-        self.catch_up = catch_up
+    def __init__(
+        self, loop: Loop, segments: Segments, expiry: HoldExpiry, catch_up: Callable[[], bool], unheld: Callback
+    ) -> None:
+        """`unheld` is called when a segment is found to have no holder."""
+        self.catch_up, self._unheld = catch_up, unheld
         self._loop = loop
         self._segments = segments
         self._expiry = expiry
@@ -70,6 +73,7 @@ class Reaper:
             return judgement
         self._doubtful.discard(segment)
         self._loop.cancel(segment)
+        self._unheld()
         if verdict is Verdict.LINKED:
             self.review_holds_soon()
         elif expiry < math.inf:

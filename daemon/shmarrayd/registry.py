@@ -5,10 +5,11 @@ import logging
 import math
 import os
 import resource
+from collections.abc import Sequence
 from typing import NoReturn
 
 from shmarray._errors import DaemonError, NotFoundError
-from shmarray._os import File
+from shmarray._os.files import File, Open
 from shmarray._store import protocol, refcount
 from shmarray._store.directory import DIRECT_BYTE, LOCKS, NAMING_BYTE, POOL, SEGMENTS
 from shmarrayd import catalog, locks, overflow_memory
@@ -21,6 +22,7 @@ from shmarrayd.loop import Loop
 from shmarrayd.pool import Pool
 from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
+from shmarrayd.sent_files import SentFiles
 from shmarrayd.server import Answer, Server, Wait
 from shmarrayd.waiters import Waiters
 from shmarrayd.watcher import Watcher
@@ -45,8 +47,10 @@ class Registry:
         # One that runs in the foreground has somebody else to start it again.
         self._keeping = Keeping(loop, claim.directory, is_restarted=idle_seconds < math.inf)
         self._gpus = Gpus(loop, self._keeping, answered=self._waiters.wake, lost=self._unname)
-        self._segments = Segments(claim.directory, self._pool, self._let_go, self._keeping.kept)
-        self._reaper = Reaper(loop, self._segments, HoldExpiry(self._segments, claim.lock.fileno(), {}), self._catch_up)
+        self._segments = Segments(claim.directory, self._pool, self._let_go, self._keeping.memories())
+        self._files = SentFiles(loop, self._keeping, self._segments)
+        expiry = HoldExpiry(self._segments, claim.lock.fileno(), {})
+        self._reaper = Reaper(loop, self._segments, expiry, self._catch_up, unheld=self._files.review_soon)
         self._catalog = catalog.Catalog(self._segments, self._reaper)
         self._locks = locks.Locks(loop, claim.directory, self._waiters)
         self._watcher = Watcher(
@@ -135,7 +139,7 @@ class Registry:
 
     def _most_clients(self) -> int:
         used = len(self._segments.memfds) + self._pool.descriptors + self._gpus.descriptors + self._locks.descriptors
-        return self._descriptors - used
+        return self._descriptors - used - len(self._files.ids)
 
     def _can_overflow(self) -> bool:
         return self._most_clients() > len(self._waiters) + _FEWEST_CLIENTS
@@ -143,9 +147,9 @@ class Registry:
     def _catch_up(self) -> bool:
         return self._watcher.catch_up()
 
-    def _serve(self, request: protocol.Request) -> Answer | Wait:
+    def _serve(self, request: protocol.Request, files: Sequence[Open]) -> Answer | Wait:
         try:
-            return self._dispatch(request)
+            return self._dispatch(request, files)
         except OSError:
             self._check_directory()
             if self._leaving is None:
@@ -153,7 +157,7 @@ class Registry:
             # The connection is about to close, and the client then asks the next daemon.
             return Wait(())
 
-    def _dispatch(self, request: protocol.Request) -> Answer | Wait:
+    def _dispatch(self, request: protocol.Request, files: Sequence[Open]) -> Answer | Wait:
         match request:
             case protocol.Create():
                 return self._create(request)
@@ -179,7 +183,12 @@ class Registry:
             case protocol.Lock():
                 return self._lock(locks.entry_of(request.kind, request.name), request.wait)
             case protocol.Open():
-                return self._held(self._require(request.id))
+                reply, held = self._held(self._require(request.id))
+                return Answer(reply, (*held, *(self._files.open(request.id) if request.with_file else ())))
+            case protocol.KeepFile():
+                if self._require(request.id) not in self._files.ids and files and self._can_overflow():
+                    self._files.keep(request.id, files[0])
+                return _DONE if request.id in self._files.ids else _DECLINED
             case protocol.Inspect():
                 return Answer(protocol.Seen(), (self._segments.open(self._require(request.id)),))
             case protocol.Unlink():
@@ -219,6 +228,7 @@ class Registry:
 
     def _let_go(self, segment: str) -> None:
         self._keeping.forget(segment)
+        self._files.forget(segment)
         self._gpus.release(segment)
 
     def _find(self, request: protocol.Find) -> Answer | Wait:

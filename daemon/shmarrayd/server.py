@@ -5,12 +5,12 @@ import functools
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shmarray._errors import DaemonError, Error
 from shmarray._os import sockets
-from shmarray._os.files import Open
+from shmarray._os.files import Handle, Open
 from shmarray._store import protocol
 from shmarray._store.directory import SOCKET, Directory
 from shmarrayd.loop import Loop
@@ -34,7 +34,7 @@ class Server:
         loop: Loop,
         directory: Directory,
         waiters: Waiters,
-        serve: Callable[[protocol.Request], Answer | Wait],
+        serve: Callable[[protocol.Request, Sequence[Open]], Answer | Wait],
         most_clients: Callable[[], int],
         after_request: Callable[[], object],
     ) -> None:
@@ -75,24 +75,25 @@ class Server:
 
     def _read(self, client: socket.socket) -> None:
         try:
-            packet = client.recv(protocol.MAX_MESSAGE + 1)
+            packet, fds, _, _ = socket.recv_fds(client, protocol.MAX_MESSAGE + 1, 1, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return
         except OSError:
-            packet = b""
+            packet, fds = b"", []
+        files = list(map(Handle.fromfd, fds))
         if not packet or client in self._waiters:
             self._drop(client)
             return
         self._clients[client] = self._clients.pop(client)
-        self._attempt(client, packet)
+        self._attempt(client, packet, files)
         # The client is now busy with the answer, so this costs it nothing.
         self._after_request()
         if len(self._clients) > 1:
             self._shed_clients()
 
-    def _attempt(self, client: socket.socket, packet: bytes) -> None:
+    def _attempt(self, client: socket.socket, packet: bytes, files: Sequence[Open] = ()) -> None:
         try:
-            outcome = self._serve(protocol.decode_request(packet))
+            outcome = self._serve(protocol.decode_request(packet), files)
             if isinstance(outcome, Wait):
                 if client in self._waiters:
                     return

@@ -20,7 +20,7 @@ def make_npy(store: Store, table: Table, file: Any, naming: Naming, *, fortran: 
     """The table's one array, in a new file that gets its path only when it is filled."""
     if not isinstance(file, str | bytes | os.PathLike):
         raise TypeError(f"file must be a path, not {type(file).__name__}")
-    path, (entry,) = os.path.realpath(os.fsdecode(file)), table.entries
+    path, (entry,) = os.path.realpath(os.path.expanduser(os.fsdecode(file))), table.entries
     dtypes.require_npy_can_record(dtype := dtypes.decode(entry.dtype))
     in_use = ExistsError(f"the file {path!r} exists; pass `replace=True`, or open it with `load` and `mmap=True`")
     if os.path.lexists(path) and not naming.replace:
@@ -36,6 +36,7 @@ def make_npy(store: Store, table: Table, file: Any, naming: Naming, *, fortran: 
             value, array = making.make(store, table, table.describe(), UNNAMED)
     except FileExistsError:
         raise in_use from None
+    user_file.map_by_path(value)
     creation.publish(value, naming)
     return array
 
@@ -63,6 +64,7 @@ def flush(obj: object) -> None:
         obj: An array, or an object that has arrays. Those that are in no file are passed over.
 
     Raises:
+        NotFoundError: A file has been deleted or replaced, so writes to its arrays no longer reach it.
         OSError: The disk has failed.
 
     Example:

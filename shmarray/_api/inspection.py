@@ -215,7 +215,8 @@ def is_shared(obj: object) -> bool:
     # Empty arrays count only if there are no others, because libraries often make them again in private memory.
     arrays = [array for array in arrays if array.size] or arrays
     found = [place for array in arrays if (place := places.locate_unmodified(array, may_send=False)) is not None]
-    return 0 < len(found) == len(arrays) and all(map(catalog.is_in_store, {place.memory for place in found}))
+    segments = {place.memory: place for place in found}.values()
+    return 0 < len(found) == len(arrays) and all(catalog.is_in_store(p.memory) and places.has_file(p) for p in segments)
 
 
 def set_keep(name: str, keep: Keep) -> None:

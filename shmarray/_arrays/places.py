@@ -120,16 +120,20 @@ def locate(array: Array) -> Place | None:
     return Place(memory if value is None else value, memory, address - memory.address if array.size else 0)
 
 
-def locate_unmodified(array: Array, *, may_send: bool = True) -> Place | None:
-    """As `locate`, but None if other processes would not find these bytes there.
+def has_file(place: Place, *, for_sending: bool = False) -> bool:
+    """False, with a warning, if it lies in a mapped file that another process might not get."""
+    if (file := place.memory.descriptor.file) is None:
+        return True
+    if user_file.keep_open(place.memory) if for_sending else user_file.is_at(file.path, file):
+        return True
+    message = f"{os.fsdecode(file.path)!r} has been deleted, replaced or changed, so its arrays are now copied"
+    warnings.warn(message, PrivateCopyWarning, stacklevel=1)
+    return False
 
-    That is so if this process has written to its private view of them, or if their file has gone.
-    """
+
+def locate_unmodified(array: Array, *, may_send: bool = True) -> Place | None:
+    """As `locate`, but None if this process has written to its private view of these bytes."""
     place = locate(array)
-    if place is not None and (file := place.memory.descriptor.file) is not None and not user_file.is_still_there(file):
-        message = f"{os.fsdecode(file.path)!r} has been deleted, replaced or changed, so its arrays are now copied"
-        warnings.warn(message, PrivateCopyWarning, stacklevel=1)
-        return None
     if place is not None and place.memory.mode != "r+":
         low, high = layout.extent(array.shape, array.strides, array.itemsize)
         if place.memory.was_modified(place.memory.address + place.offset + low, high - low):

@@ -14,6 +14,10 @@ from shmarray._store import names, protocol, refcount
 from shmarray._store.directory import POOL, SEGMENTS, Directory
 
 
+class FileGoneError(NotFoundError):
+    """The value is still in the store, but its mapped file is not there."""
+
+
 def supervised(store: Store) -> Directory | None:
     """The store's directory, after starting a daemon if none runs, because only a daemon frees what we drop."""
     if store.daemon_runs() or (directory := store.directory) is None:
@@ -131,9 +135,17 @@ def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapp
     return _adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
 
 
+def as_sent(store: Store, segment: str, mode: Mode) -> Mapping:
+    """For the receiver of a reference. It gets the sender's mapped file, wherever that file's path leads by now."""
+    try:
+        return by_id(store, segment, mode, through_hold=True)
+    except FileGoneError:
+        return _adopt(store, ask(store, protocol.Open(segment, with_file=True)), mode)
+
+
 def read_only_beside(origin: Mapping) -> Mapping:
     """A mapping in mode "r" that is the caller's alone. So nobody else sees a write that ignores that mode."""
-    mapping = by_id(origin.store, origin.id, "c", through_hold=True)
+    mapping = as_sent(origin.store, origin.id, "c")
     mapping.mode, mapping.origin = "r", origin
     return mapping
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import socket
+import struct
 import time
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from shmarray._client import Store
 from shmarray._client.exchange import CONNECT, DONE, LAUNCH, PAUSE, SEND, Exchange
 from shmarray._errors import DaemonError
 from shmarray._os import File, fork, native, sockets, tracking
+from shmarray._os.files import Open
 from shmarray._store import protocol
 from shmarray._store.directory import SOCKET
 
@@ -30,6 +32,7 @@ def ask(
     start: bool = True,
     until: float = math.inf,
     files: list[File] | None = None,
+    enclosed: Open | None = None,
 ) -> Answer:
     """The daemon's answer; a failure is raised. A request still queued at `until` returns `Queued`.
 
@@ -52,7 +55,7 @@ def ask(
             else:
                 assert connection is not None
                 if step == SEND:
-                    send(connection, exchange)
+                    send(connection, exchange, enclosed)
                 elif native.poll({connection.fileno(): native.select.POLLIN}, exchange.deadline):
                     receive(connection, exchange, files)
                 else:
@@ -83,9 +86,10 @@ def put_away(store: Store, connection: sockets.Socket | None, exchange: Exchange
             tracking.close(connection)
 
 
-def send(connection: sockets.Socket, exchange: Exchange) -> None:
+def send(connection: sockets.Socket, exchange: Exchange, enclosed: Open | None = None) -> None:
+    rights = [] if enclosed is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", enclosed.fileno()))]
     try:
-        connection.send(exchange.packet, _NO_SIGNAL)
+        connection.sendmsg([exchange.packet], rights, _NO_SIGNAL)
     except (BrokenPipeError, ConnectionResetError):
         return exchange.disconnected(time.monotonic())
     return exchange.sent()

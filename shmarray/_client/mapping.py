@@ -30,8 +30,8 @@ class Mapping(mmap.mmap):
     """A range of addresses that we reserved, with a segment's data mapped over it from offset `start`."""
 
     __slots__ = (
-        "address", "aliases", "backing", "clean_at_fault", "descriptor", "export_flag", "id", "loan", "mode", "origin",
-        "start", "store", "undo", "value",
+        "address", "aliases", "backing", "clean_at_fault", "descriptor", "export_flag", "id", "is_file_kept",
+        "loan", "mode", "origin", "start", "store", "undo", "value",
     )  # fmt: skip
 
     store: Store
@@ -44,6 +44,8 @@ class Mapping(mmap.mmap):
     address: int
     # By name, the values that this process published over this memory. They live as long as it does.
     aliases: "dict[str, Mapping] | None"
+    # For a mapped file: whether the daemon has it open.
+    is_file_kept: bool
     # Only for a slot: the offset of the flag that tells its writer not to use it again.
     export_flag: int | None
     # Only for a slot: the base of the array that this process has borrowed to fill, until a reader may write to it.
@@ -164,7 +166,7 @@ def register(mapping: Mapping, store: Store, segment: str, descriptor: Descripto
     global _is_busy
     mapping.store, mapping.id, mapping.descriptor, mapping.backing = store, segment, descriptor, backing
     mapping.aliases = mapping.export_flag = mapping.loan = mapping.origin = mapping.value = None
-    mapping.clean_at_fault = None
+    mapping.clean_at_fault, mapping.is_file_kept = None, False
     reference = weakref.ref(mapping)
     with fork.guard:
         if len(_unsorted) > _clean_at and not _is_busy:

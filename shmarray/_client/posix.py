@@ -7,6 +7,7 @@ import os
 from shmarray._client import Mapping, Mode, attachment, creation
 from shmarray._errors import MismatchError, NotFoundError, StoreFullError
 from shmarray._os import File, memory
+from shmarray._os.files import fill_holes
 from shmarray._store import posix, trailer
 
 
@@ -42,7 +43,7 @@ def _open(name: str, mode: Mode) -> File:
 def _commit(file: File, name: str, start: int, stop: int) -> None:
     """Its maker may only have set its size, and then a write into a full /dev/shm would be a bus error."""
     try:
-        os.posix_fallocate(file.fileno(), start, stop - start)
+        fill_holes(file.fileno(), start, stop - start)
     except OSError as error:
         raise StoreFullError(
             f"/dev/shm has no room for the {stop - start} bytes of {name!r}: {error.strerror}"

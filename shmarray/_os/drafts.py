@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 
 from shmarray._os import File
@@ -19,6 +19,10 @@ _O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 def draft_of(path: str, *, replace: bool) -> Iterator[File]:
     """Without `replace`, a file that is there by the end raises `FileExistsError`."""
     folder = os.path.dirname(path)
+    # A rename asks only for the right to write to the folder.
+    if replace and os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=True):
+        number = errno.EROFS if os.statvfs(path).f_flag & os.ST_RDONLY else errno.EACCES
+        raise OSError(number, os.strerror(number), path)
     with contextlib.ExitStack() as stack:
         try:
             file, name = stack.enter_context(File(folder, "r+", opener=_open_unnamed)), None
@@ -27,6 +31,8 @@ def draft_of(path: str, *, replace: bool) -> Iterator[File]:
                 raise
             # NFS, for one, has no files without a name.
             file = stack.enter_context(File(name := stack.enter_context(_temporary_name(folder)), "x+"))
+        if replace:
+            _take_access_from(path, file)
         yield file
         if name is None:
             try:
@@ -39,9 +45,28 @@ def draft_of(path: str, *, replace: bool) -> Iterator[File]:
         elif not replace:
             _claim(name, path)
             return
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, name)
+        _rename(name, path)
+
+
+def _take_access_from(path: str, file: File) -> None:
+    """As far as this user and the file system allow."""
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.fchown(file.fileno(), *owner)
+        os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
+
+
+def _rename(name: str, path: str) -> None:
+    try:
         os.replace(name, path)
+    except OSError as error:
+        problem = error.strerror
+        # As on Mountpoint for S3.
+        if error.errno in (errno.ENOSYS, errno.EOPNOTSUPP):
+            problem = "this file system cannot rename a file, so none can appear whole. Pass a file object to `save`"
+        raise OSError(error.errno, problem, path) from None
 
 
 def _open_unnamed(folder: str, _: int) -> int:
@@ -60,7 +85,7 @@ def _claim(name: str, path: str) -> None:
         # FAT and many FUSE mounts have no hard links either.
         if os.path.lexists(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from None
-        os.rename(name, path)
+        _rename(name, path)
 
 
 @contextlib.contextmanager
@@ -78,7 +103,8 @@ def _temporary_name(folder: str) -> Iterator[str]:
         try:
             yield name
         finally:
-            with contextlib.suppress(FileNotFoundError):
+            # Some mounts allow no deletion, and that must not hide why the draft was given up.
+            with contextlib.suppress(OSError):
                 os.unlink(name)
 
 

@@ -4,6 +4,7 @@ A leaked descriptor of a segment is a holder for ever. So each one lives in an o
 dropped. It is either opened and closed under `fork.guard`, or opened under it and passed to `tracking.track`.
 """
 
+import ctypes
 import errno
 import io
 import os
@@ -13,11 +14,23 @@ from typing import TYPE_CHECKING
 from shmarray._os import native
 from shmarray._os.libc import last_error, libc
 
-__all__ = ["NO_ROOM", "File", "Handle", "Open", "new_memfd", "open_handle", "read_all", "write_all"]
+__all__ = [
+    "NO_ROOM",
+    "O_PATH",
+    "File",
+    "Handle",
+    "Open",
+    "fill_holes",
+    "new_memfd",
+    "open_handle",
+    "read_all",
+    "write_all",
+]
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
-# A Python that was built against an old C library, as conda's is, has no `os.memfd_create`.
+# A Python that was built against an old C library, as conda's is, has no `os.O_PATH` or `os.memfd_create`.
+O_PATH = 0o10000000
 _MFD_CLOEXEC = 1
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350}
 
@@ -50,6 +63,18 @@ def new_memfd(label: bytes) -> File:
     if fd < 0:
         raise last_error()
     return File(fd, "r+")
+
+
+def fill_holes(fd: int, offset: int, size: int) -> None:
+    """Allocate a range that others may be writing to, if the file system can.
+
+    Where it cannot, glibc's `posix_fallocate` writes zeros over the zeros that it has read, and so erases their writes.
+    """
+    while libc.fallocate(fd, 0, ctypes.c_long(offset), ctypes.c_long(size)):
+        if (error := last_error()).errno in (errno.EOPNOTSUPP, errno.ENOSYS):
+            return
+        if error.errno != errno.EINTR:
+            raise error
 
 
 def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import os
 import struct
 
 from shmarray._os.libc import libc
@@ -10,6 +11,18 @@ _AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
 # The mask of what is known, and the time of birth.
 _STATX = struct.Struct("=I76xqI164x")
 _FS_IOC_GETVERSION = 0x80087601
+
+
+def is_at(path: str | bytes, status: os.stat_result) -> bool:
+    """For a file that the caller has open, so that no other can have its inode."""
+    try:
+        return os.path.samestat(os.stat(path), status)
+    except OSError:
+        return False
+
+
+def has_birth(incarnation: str) -> bool:
+    return not incarnation.startswith("/")
 
 
 def incarnation(fd: int) -> str:

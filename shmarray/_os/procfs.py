@@ -83,6 +83,12 @@ def identity_at(address: int) -> bytes | None:
     return match[1] if match else None
 
 
+def path_at(address: int) -> bytes:
+    """The present path of the file that this process has mapped from `address` on. A deleted one's leads nowhere."""
+    match = re.search(rb"^0*%x-(?:\S+ +){5}(.*)" % address, _read("/proc/self/maps"), re.MULTILINE)
+    return match[1].replace(b"\\012", b"\n") if match else b""
+
+
 def mappers(identities: Iterable[bytes]) -> dict[bytes, list[int]]:
     """For each file, the visible pids that map it, in order."""
     found: dict[bytes, list[int]] = {identity: [] for identity in identities}

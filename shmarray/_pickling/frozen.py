@@ -37,7 +37,7 @@ def attach_segments(
     path: bytes, value: str, memory: str, mode: Mode, ticket: str | None, is_own: bool = False
 ) -> tuple[Mapping, Mapping]:
     held = _attach(path, value, mode, ticket)
-    data = held if memory == value else attachment.by_id(held.store, memory, mode, through_hold=True)
+    data = held if memory == value else attachment.as_sent(held.store, memory, mode)
     if is_own:
         data = attachment.read_only_beside(data)
     return data if memory == value else held, data
@@ -98,7 +98,9 @@ def _store_at(path: bytes) -> stores.Store:
 def _attach(path: bytes, value: str, mode: Mode, ticket: str | None) -> Mapping:
     store = _store_at(path)
     try:
-        return attachment.by_id(store, value, mode, through_hold=ticket is not None)
+        if ticket is not None:
+            return attachment.as_sent(store, value, mode)
+        return attachment.by_id(store, value, mode, through_hold=False)
     except FileGoneError:
         raise
     except NotFoundError:

@@ -37,7 +37,9 @@ def dumps(obj: Any, seconds: float) -> tuple[bytes, bytes]:
     It has no ticket. With `seconds`, the value stays that long after its last view.
     """
     packed = packing.pack(obj)
-    found = list(map(places.locate_unmodified, packed.leaves))
+    found = [
+        place if place and places.has_file(place) else None for place in map(places.locate_unmodified, packed.leaves)
+    ]
     held = {place.value.id: place.value for place in found if place is not None and not _is_private(place)}
     if not held:
         raise ValueError(f"this {type(obj).__name__} is not in the store; `share` it first")

@@ -28,10 +28,14 @@ def put(
     dims: Iterable[str] | None = None,
     copy: bool = False,
     device: object = None,
+    is_loaded: bool = False,
     depth: int = 1,
 ) -> tuple[Mapping, Any]:
-    """The stored value, and the object over it. `depth` counts our functions between the user's code and this one."""
-    finder, target = _Finder(store, copy), None if device is None else gpu.resolve(device)
+    """The stored value, and the object over it. `depth` counts our functions between the user's code and this one.
+
+    With `is_loaded`, its arrays have just been read or mapped. They stay, whatever has become of their files.
+    """
+    finder, target = _Finder(store, copy, is_loaded), None if device is None else gpu.resolve(device)
     options = Options(finder.can_refer, False, None if device is None else "cpu" if target is None else "cuda", True)
     try:
         packed = packing.pack(np.asarray(obj) if isinstance(obj, np.generic) else obj, options)
@@ -74,8 +78,8 @@ def put(
 class _Finder:
     """Finds the arrays that need no copy, asking the store about each segment once."""
 
-    def __init__(self, store: Store, copy: bool) -> None:
-        self.store, self.copy = store, copy
+    def __init__(self, store: Store, copy: bool, is_loaded: bool) -> None:
+        self.store, self.copy, self.is_loaded = store, copy, is_loaded
         self._in_store: dict[str, bool] = {}
 
     def can_refer(self, array: Array) -> bool:
@@ -88,7 +92,8 @@ class _Finder:
         if place.is_in_carrier or (self.copy and not place.is_container_header(array)):
             return None
         if (memory := place.memory).id not in self._in_store:
-            self._in_store[memory.id] = memory.store is self.store and catalog.is_in_store(memory)
+            is_ours = memory.store is self.store and catalog.is_in_store(memory)
+            self._in_store[memory.id] = is_ours and (self.is_loaded or places.has_file(place))
         return place if self._in_store[memory.id] else None
 
 
@@ -189,7 +194,10 @@ def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | No
         if place is None:
             add(table, index)
         else:
-            table.add_reference(leaves[index], place, readonly=index in spans and spans[index].is_readonly(index))
+            readonly = (
+                spans[index].is_readonly(index) if index in spans else finder.is_loaded and place.memory.mode == "r"
+            )
+            table.add_reference(leaves[index], place, readonly=readonly)
     return table
 
 

@@ -92,7 +92,7 @@ class Message:
         is_own = is_on_host and of_tensor and place.memory.mode == "r"
         key = id(place.value), id(place.memory), is_own
         if key not in self.segments:
-            if not self._can_reach(place.value.store):
+            if not (self._can_reach(place.value.store) and places.has_file(place, for_sending=self._with_tickets)):
                 return NotImplemented
             if not is_on_host and not self._has_waited:
                 gpu.before_handing_over([array])

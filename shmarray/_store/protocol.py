@@ -17,6 +17,9 @@ SMALLEST_REUSED = 64 << 10
 LARGEST_DIRECT, ALLOWANCE_SECONDS = 20 << 10, 0.1
 
 SegmentId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+# With this after a segment's id, the keeper has its mapped file rather than its memory.
+FILE_SUFFIX = ".file"
+KeptId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}(\.file)?\Z")]
 # Seconds, or None for ever: JSON has no infinity.
 Keep = Annotated[float, msgspec.Meta(ge=0)] | None
 LockKind = Literal["name", "segment"]
@@ -69,11 +72,22 @@ class Allocate(Message):
 class Free(Message):
     """From the daemon to a GPU worker, which answers with `Done`; or to its keeper, which does not answer."""
 
-    id: SegmentId
+    id: KeptId
 
 
 class Open(Message):
     """Become a holder of a live segment. Answered by `Held`."""
+
+    id: SegmentId
+    # Its mapped file is wanted too, as a second descriptor, if the daemon has that open.
+    with_file: bool = False
+
+
+class KeepFile(Message):
+    """Keep the mapped file of a held segment open for those to whom it is sent. Answered by `Done` or `Declined`.
+
+    It carries a descriptor of the file, unless the client can no longer open that.
+    """
 
     id: SegmentId
 
@@ -143,7 +157,9 @@ class Stop(Message):
     """Answered by `Done`; the connection closes when the daemon has left."""
 
 
-Request = Create | Grow | Allocate | Open | Find | Lock | Inspect | Publish | Unlink | SetKeep | Status | Stop
+Request = (
+    Create | Grow | Allocate | Open | KeepFile | Find | Lock | Inspect | Publish | Unlink | SetKeep | Status | Stop
+)
 
 
 class Held(Message):
@@ -182,7 +198,7 @@ class Declined(Message):
 class Preserve(Message):
     """Between the daemon and its keeper. It carries a descriptor of a memfd, and with `gpu` one of GPU memory too."""
 
-    id: SegmentId
+    id: KeptId
     gpu: Held | None = None
 
 

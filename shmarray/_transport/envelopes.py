@@ -233,6 +233,8 @@ class _References:
             place = None
         if place is not None and self._checks_sources and not catalog.is_in_store(place.memory):
             place = None
+        if place is not None and not places.has_file(place, for_sending=True):
+            place = None
         if place is None and isinstance(array, OnGpu):
             (table := Table(gpu.backing(array.ordinal))).add(array, keep_strides=min(array.strides, default=1) > 0)
             self._kept.append(array := making.store_bytes(self._store, table, carrier=True)[0])
@@ -294,10 +296,8 @@ def map_sources(envelope: Envelope, ring: Ring, mapped: Mapped) -> MappedSources
         if is_slot:
             sources.append(mapped.open(value, mode == "r"))
         else:
-            held = attachment.by_id(ring.store, value, mode, through_hold=True)
-            sources.append(
-                (held, held if memory == value else attachment.by_id(ring.store, memory, mode, through_hold=True))
-            )
+            held = attachment.as_sent(ring.store, value, mode)
+            sources.append((held, held if memory == value else attachment.as_sent(ring.store, memory, mode)))
     return sources
 
 
