@@ -13,8 +13,7 @@ from shmarray._errors import FormatError, MismatchError
 from shmarray._formats import choice, parquet, reading, sources, tables
 from shmarray._formats.sources import Contents, Request, Unread
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters, packing, sharing, values
-from shmarray._store.descriptor import ARRAY, TENSOR
+from shmarray._pickling import adapters, sharing, values
 
 
 def load(
@@ -44,7 +43,8 @@ def load(
         keys: Only these keys or columns are read.
         mmap: Copy nothing. The arrays lie in the file's own pages, and may be larger than memory.
         mode: For a mapped file: "r", "c" for writes that stay private, or "r+" for writes that go to the file.
-        allow_pickle: Load a .shmarray file that has more than arrays in dicts, lists and tuples. It can run code.
+        allow_pickle: Load a .shmarray file that has more than arrays in dicts, lists and tuples, or a checkpoint that
+            torch's `weights_only` refuses. Such a file can run code.
 
     Raises:
         FormatError: The file is damaged or of another format, or cannot be mapped. No name is left behind.
@@ -74,18 +74,21 @@ def load(
 
 
 def load_as(file: Any, naming: Naming, version: str | None, format: str | None, request: Request) -> Any:
-    reader, store, path = None if format is None else choice.named(format), stores.current(), sources.path_of(file)
+    store, path = stores.current(), sources.path_of(file)
+    if format is not None:
+        choice.named(format)
+        format = format.lower()
     if naming.name is not None and not naming.replace:
         catalog.require_free(store, naming.name)
     try:
         with contextlib.ExitStack() as stack:
             if path is not None and not hasattr(file, "read") and os.path.isdir(path):
-                file = choice.file_in(path, format and format.lower())
+                file = choice.file_in(path, format)
             if file is None and path is not None:
                 obj = _build(store, contents := parquet.read_folder(path, request), request)
             else:
                 source = sources.open_source(file, stack, request)
-                contents = choice.read_by_content(source) if reader is None else reader.read(source)
+                contents = choice.read(source, format)
                 obj = _build(store, contents, request)
                 source.file.seek(source.start + source.end)
             if request.mode == "r+" and contents.build and not all(map(_is_in_a_file, values.arrays_in(obj))):
@@ -99,7 +102,7 @@ def load_as(file: Any, naming: Naming, version: str | None, format: str | None, 
     dims = contents.arrays.dims if isinstance(contents.arrays, Unread) else contents.dims
     is_to_move = request.device is not None and contents.build is not None and not contents.builds_on_gpu
     device = gpu.label(request.device) if is_to_move else None
-    return sharing.put(store, obj, naming, version=version, dims=dims, device=device, depth=2)[1]
+    return sharing.put(store, obj, naming, version=version, dims=dims, device=device, is_loaded=True, depth=2)[1]
 
 
 def _is_in_a_file(array: Array) -> bool:
@@ -125,22 +128,30 @@ def _build(store: Store, contents: Contents, request: Request) -> Any:
     for array in unread.values():
         array.is_tensor = request.framework == "torch"
     arrays = _fetch(store, unread, request, request.device, is_dict)
-    made = {key: packing.unpack(TENSOR if unread[key].is_tensor else ARRAY, [arrays[key]], None) for key in unread}
+    made = {key: sources.as_loaded(arrays[key], is_tensor=unread[key].is_tensor) for key in unread}
     return {key: made.get(key, whole[key]) for key in request.chosen(whole)} if is_dict else made[""]
 
 
 def _fetch(
     store: Store, unread: dict[str, Unread], request: Request, device: int | None, is_dict: bool
 ) -> dict[str, Any]:
-    arrays = list(unread.values())
-    stored = [_dtype_for(array, device, request) for array in arrays]
-    if not arrays:
-        return {}
-    if request.mode is not None:
-        found = reading.map_arrays(store, arrays, request.mode, is_dict)
-    else:
-        found = reading.read_arrays(store, arrays, stored, device, is_dict, request.progress)
-    return dict(zip(unread, found, strict=True))
+    stored = {key: _dtype_for(array, device, request) for key, array in unread.items()}
+    to_read = {key: array for key, array in unread.items() if request.mode is None or _is_unaligned_tensor(array)}
+    to_map = {key: array for key, array in unread.items() if key not in to_read}
+    found: dict[str, Any] = {}
+    if to_read:
+        if request.mode == "r+":
+            request.refuse_mapping("torch needs its elements aligned, and writes to copies would not reach it")
+        as_dtypes = [stored[key] for key in to_read]
+        arrays = reading.read_arrays(store, list(to_read.values()), as_dtypes, device, is_dict, request.progress)
+        found |= zip(to_read, arrays if request.mode is None else reading.in_mode(arrays, request.mode), strict=True)
+    if to_map and request.mode is not None:
+        found |= zip(to_map, reading.map_arrays(store, list(to_map.values()), request.mode, is_dict), strict=True)
+    return found
+
+
+def _is_unaligned_tensor(array: Unread) -> bool:
+    return bool(array.is_tensor and array.nbytes and array.place and array.place[1] % array.dtype.alignment)
 
 
 def _dtype_for(array: Unread, device: int | None, request: Request) -> dtypes.DType:
@@ -152,8 +163,6 @@ def _dtype_for(array: Unread, device: int | None, request: Request) -> dtypes.DT
         adapters.library("cupy").require_dtype(native)
     elif not adapters.library("torch").has_dtype(native):
         raise FormatError(f"torch has no dtype for its {array.dtype}")
-    elif native != array.dtype or (array.nbytes and array.place and array.place[1] % native.alignment):
-        request.refuse_mapping(
-            "torch needs its elements aligned and in this machine's byte order; save it as .shmarray"
-        )
+    elif native != array.dtype:
+        request.refuse_mapping("torch needs its elements in this machine's byte order; save it as .shmarray")
     return native

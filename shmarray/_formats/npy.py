@@ -1,5 +1,6 @@
 """NumPy's .npy files."""
 
+import contextlib
 import io
 import struct
 import tokenize
@@ -8,7 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from shmarray._arrays import Array, dtypes
+from shmarray._arrays import Array, dtypes, places
+from shmarray._client.backings import user_file
 from shmarray._errors import FormatError
 from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source
@@ -60,6 +62,19 @@ def read(source: Source) -> Contents:
     # As `np.load` does, so that a file object with several arrays gives them in turn.
     source.end = offset + array.nbytes
     return Contents(array)
+
+
+def is_mapping_of(path: str, obj: object) -> bool:
+    """Whether `obj` is all of the array in that file, mapped so that writes go there."""
+    if type(obj) is not np.ndarray or (place := places.locate(obj)) is None or place.memory.mode != "r+":
+        return False
+    if (record := place.memory.descriptor.file) is None or not user_file.is_at(path, record):
+        return False
+    with open(path, "rb") as file, contextlib.suppress(FormatError):
+        shape, dtype, fortran = read_header(file.read)
+        is_whole = (shape, dtype, file.tell()) == (obj.shape, obj.dtype, place.offset)
+        return is_whole and (obj.flags.f_contiguous if fortran else obj.flags.c_contiguous)
+    return False
 
 
 def write_array(file: IO[bytes] | targets.Target, array: Array) -> None:

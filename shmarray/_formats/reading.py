@@ -3,14 +3,15 @@
 import contextlib
 import os
 
-from shmarray._arrays import Array, dtypes, layout, memories
+from shmarray._arrays import Array, dtypes, layout, memories, places
 from shmarray._arrays.table import Table, describe_bytes
-from shmarray._client import Mode, Store, creation, parallel
+from shmarray._client import Mode, Store, attachment, creation, parallel
 from shmarray._client.backings.user_file import MappedFile
 from shmarray._errors import FormatError
 from shmarray._formats.sources import Progress, Source, Unread
 from shmarray._gpu import interface as gpu
-from shmarray._os import File, native
+from shmarray._os import File, identity, native
+from shmarray._os.files import fill_holes
 from shmarray._pickling import making
 
 _BYTES_PER_READ = 16 << 20
@@ -19,33 +20,41 @@ _BYTES_PER_READ = 16 << 20
 def map_arrays(store: Store, unread: list[Unread], mode: Mode, is_dict: bool) -> list[Array]:
     """Each file gets one new segment, which has no name yet."""
     tables: dict[Source, Table] = {}
-    places = []
+    homes = []
     for array in unread:
         assert array.place is not None
         source, offset = array.place
         table = tables[source] if source in tables else tables.setdefault(source, Table())
-        places.append((source, len(table.entries)))
+        homes.append((source, len(table.entries)))
         table.entries.append(entry := layout.packed_entry(array.shape, array.dtype, array.fortran, array.dims))
         entry.offset, table.nbytes = offset, table.nbytes + array.nbytes
     mapped = {source: _map_file(store, source, table, mode, is_dict) for source, table in tables.items()}
-    return [mapped[source][index] for source, index in places]
+    return [mapped[source][index] for source, index in homes]
 
 
 def _map_file(store: Store, source: Source, table: Table, mode: Mode, is_dict: bool) -> list[Array]:
     opened, status = f"/proc/self/fd/{source.fd}", os.fstat(source.fd or 0)
     path = os.path.realpath(opened)
-    if not os.path.isfile(path) or not os.path.samestat(os.stat(path), status):
-        raise FormatError("it cannot be mapped, because it has no path by which other processes could open it")
+    if not identity.is_at(path, status):
+        if source.path is None or source.path.startswith(("/proc/", "/dev/fd/", "/dev/stdin")):
+            raise FormatError("it cannot be mapped, because it has no path by which other processes could open it")
+        # It has been replaced since we opened it, as it may be at any later time.
+        path = os.path.realpath(source.path)
     descriptor = describe_bytes(status.st_size) if is_dict else table.describe()
     descriptor.bytes_only = is_dict
-    with File(path if mode == "r+" else opened, "r+" if mode == "r+" else "r") as file:
-        if not os.path.samestat(os.fstat(file.fileno()), status):
-            raise FormatError("it was replaced while it was being opened")
+    with source.reopen_for_writing() if mode == "r+" else File(opened) as file:
         if mode == "r+" and 512 * status.st_blocks < status.st_size:
             # A write into a hole would be a bus error on a full disk.
-            os.posix_fallocate(file.fileno(), 0, status.st_size)
+            fill_holes(file.fileno(), 0, status.st_size)
         backing = MappedFile(file, path, mode, min(entry.offset for entry in table.entries))
         return making.fill(creation.allocate(store, descriptor, backing).mapping, table)
+
+
+def in_mode(arrays: list[Array], mode: Mode) -> list[Array]:
+    """Arrays that `read_arrays` gave, as if they had been mapped."""
+    found = [place for place in map(places.locate, arrays) if place is not None]
+    memory = attachment.by_id(found[0].memory.store, found[0].memory.id, mode, through_hold=False)
+    return [places.array_at(memory, memory, place.entry(array)) for place, array in zip(found, arrays, strict=True)]
 
 
 def read_arrays(

@@ -1,19 +1,19 @@
-"""safetensors files, and the JSON index of a model that is split among several.
+"""safetensors files.
 
 A file is the length of a JSON header, that header, and the tensors' bytes with no gap. The `safetensors` library is
 not used, because it cannot be installed on free-threaded Python and a dependency cannot leave out that build alone.
 The tests compare both directions with it, byte for byte.
 """
 
-import os
 import struct
+from collections.abc import Container
 from typing import Any
 
 import msgspec
 
 from shmarray._arrays import dtypes
 from shmarray._errors import FormatError
-from shmarray._formats import sources, targets
+from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source, Unread
 from shmarray._pickling import adapters
 
@@ -52,29 +52,24 @@ class _Tensor(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-def is_json(start: bytes) -> bool:
-    return start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and b"\0" not in start
-
-
 def read(source: Source) -> Contents:
-    is_index = is_json(source.read(0, min(source.size, 64)))
-    return Contents(_read_index(source) if is_index else _read_shard(source))
+    return Contents(read_tensors(source, source.request.keys))
 
 
-def _read_shard(source: Source) -> dict[str, Unread]:
+def read_tensors(source: Source, wanted: Container[str] | None) -> dict[str, Unread]:
+    """A tensor that is not `wanted` may have any type."""
     offset = _LENGTH.size + _LENGTH.unpack(source.read(0, _LENGTH.size))[0]
     if offset > _LONGEST_HEADER:
         raise FormatError(f"it is no safetensors file: its header claims {offset} bytes")
     start, arrays = offset, {}
     for key, tensor in _read_header(source.read(_LENGTH.size, offset - _LENGTH.size)):
-        array = arrays[key] = source.array(offset, tensor.shape, _dtype(key, tensor.dtype))
+        if wanted is None or key in wanted:
+            array = source.array(offset, tensor.shape, _dtype(key, tensor.dtype))
+        else:
+            array = source.array(offset, (tensor.data_offsets[1] - tensor.data_offsets[0],), _dtype(key, "U8"))
         if tensor.data_offsets != (expected := (offset - start, offset - start + array.nbytes)):
             raise FormatError(f"it is damaged: {key!r} claims the bytes {tensor.data_offsets}, and needs {expected}")
-        offset += array.nbytes
+        arrays[key], offset = array, offset + array.nbytes
     if offset < source.size:
         raise FormatError(f"it has {source.size - offset} bytes after its last tensor")
     return arrays
@@ -94,30 +89,9 @@ def _dtype(key: str, code: str) -> dtypes.DType:
     try:
         return dtypes.resolve(_DTYPES[code])[0]
     except (KeyError, TypeError):
-        raise FormatError(f"{key!r} has the type {code}, for which NumPy and ml_dtypes have no dtype") from None
-
-
-def _read_index(source: Source) -> dict[str, Unread]:
-    try:
-        text = source.read(0, min(source.size, _LONGEST_HEADER)).decode("utf-8-sig")
-        homes = msgspec.json.decode(text, type=_Index).weight_map
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise FormatError(f"it is text, and no index of safetensors shards: {error}") from None
-    if source.path is None:
-        raise FormatError("it is an index of shards, which can be found only from its path")
-    homes, shards = {key: homes[key] for key in source.request.chosen(homes)}, {}
-    for name in dict.fromkeys(homes.values()):
-        try:
-            if os.path.isabs(name) or os.pardir in name.split(os.sep) or "\0" in name:
-                raise FormatError("it lies outside the index's folder")
-            path = os.path.join(os.path.dirname(source.path), name)
-            shards[name] = _read_shard(sources.open_source(path, source.stack, source.request))
-        except (FormatError, FileNotFoundError) as error:
-            problem = error if isinstance(error, FormatError) else "it is missing"
-            raise FormatError(f"of its shard {name!r}, {problem}") from None
-    if missing := [key for key, name in homes.items() if key not in shards[name]]:
-        raise FormatError(f"its shard {homes[missing[0]]!r} lacks {missing[0]!r}")
-    return {key: shards[name][key] for key, name in homes.items()}
+        raise FormatError(
+            f"{key!r} has the type {code!r}, for which NumPy and ml_dtypes have no dtype; `keys` can leave it out"
+        ) from None
 
 
 def write(target: targets.Target, obj: Any) -> None:

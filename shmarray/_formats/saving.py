@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from shmarray._formats import choice, sources
+from shmarray._api.files import flush
+from shmarray._formats import choice, npy, sources
 from shmarray._formats.targets import Target
 from shmarray._os import drafts
 
@@ -19,12 +20,13 @@ def save(file: Any, obj: object, *, format: str | None = None) -> None:
     Args:
         file: A path, or a binary file object.
         obj: What to write. It need not be shared.
-        format: "npy", "npz", "safetensors", "shmarray", "parquet", "feather", "dgl", "arrow" or "graphlearn". None
-            tells it from the extension. "shmarray" holds anything that `share` takes.
+        format: "npy", "npz", "safetensors", "shmarray", "parquet", "feather", "torch", "dgl", "arrow" or
+            "graphlearn". None tells it from the extension. "shmarray" holds anything that `share` takes.
 
     Raises:
         FormatError: The format cannot hold `obj`. Nothing is written.
         ValueError: No format has that extension.
+        PermissionError: The file is read-only.
 
     Example:
         >>> sa.save("model.safetensors", {"weight": np.ones(2, "f4")})
@@ -46,6 +48,9 @@ def save_as(file: Any, obj: object, format: str | None, wrote: Callable[[int], N
         # A pipe, a device or what a shell has opened cannot be replaced.
         with open(path, "ab") as stream:
             writer.write(Target(stream, wrote), obj)
+    elif writer is npy and npy.is_mapping_of(path, obj):
+        # It has the array already, and replacing it would lose the writes that come later.
+        flush(obj)
     else:
         _replace(os.path.realpath(path), lambda stream: writer.write(Target(stream, wrote), obj))
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,20 +12,22 @@ import numpy as np
 
 from shmarray._arrays import Array, device_of, dtypes, layout
 from shmarray._errors import Error, FormatError, MismatchError
-from shmarray._formats import tables, targets
+from shmarray._formats import checksums, sources, tables, targets
 from shmarray._formats.sources import Contents, Request, Source, Unread
 from shmarray._os.memory import round_up
-from shmarray._pickling import adapters, culprits, packing
-from shmarray._store.descriptor import ARRAY, TENSOR
+from shmarray._pickling import adapters, culprits, packing, values
+from shmarray._store.descriptor import TENSOR
 
 MAGIC = b"\x89SHMARR\n"
-VERSION = 1
+VERSION = 2
+_WITHOUT_CHECKSUMS = 1
 # The magic, the version, the CRC-32 of all that follows it up to the header's end, the header's length, the file's.
 _PREFIX = struct.Struct("<8sIIQQ")
 _CHECKED_FROM = 16
 _LONGEST_HEADER = 2 << 30
 _DEEPEST = 64
 _ALIGNMENT = 64
+_SCRATCH = 1 << 20
 _OPTIONS = packing.ELEMENTS_ONLY._replace(is_stored=True)
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -43,8 +45,10 @@ class _Block(msgspec.Struct, omit_defaults=True):
 
 
 class _Node(msgspec.Struct, omit_defaults=True):
-    kind: Literal["array", "tensor", "dict", "ordered", "list", "tuple"]
+    kind: Literal["array", "tensor", "dict", "ordered", "list", "tuple", "again"]
     block: _Count | None = None
+    # For "again": the number of an earlier container, counted in the order in which they end.
+    container: _Count | None = None
     # Quoted whole, because Python 3.10 does not resolve a string inside `list[...]`.
     items: "list[_Node]" = []
     keys: list[str | int] = []
@@ -67,20 +71,33 @@ _KINDS: dict[type, Any] = {container: kind for kind, container in _CONTAINERS.it
 
 
 def read(source: Source) -> Contents:
-    header, start = _read_header(source)
+    header, start, version = _read_header(source)
     request, unread = source.request, _check_blocks(source, header, start)
+    if version == _WITHOUT_CHECKSUMS:
+        return _contents(source, header, unread)
+    data_end = header.blocks[-1].offset + unread[-1].nbytes if unread else 0
+    if (sums := source.end - checksums.size_of([array.nbytes for array in unread])) < start + data_end:
+        raise FormatError("its header leaves no room for its checksums")
+    contents = _contents(source, header, checksums.checked(source, sums, unread))
+    if request.mode == "r+":
+        checksums.clear(source, sums)
+    return contents
+
+
+def _contents(source: Source, header: _Header, unread: list[Unread]) -> Contents:
+    request = source.request
     if header.tree is None:
         return _pickled(source, header, unread)
     if request.framework in tables.FRAMEWORKS:
         raise FormatError(f"it holds arrays, and no table for {request.framework}")
-    _check_node(tree := header.tree, len(unread), 0)
+    tree = _checked(header.tree, len(unread), 0, [])[0]
     if request.keys is not None:
         if tree.kind not in ("dict", "ordered"):
             raise MismatchError(f"it holds one {tree.kind}, which has no keys")
         by_key, keys = dict(zip(tree.keys, tree.items, strict=True)), request.chosen(tree.keys)
         tree = msgspec.structs.replace(tree, keys=keys, items=[by_key[key] for key in keys])
     wanted: dict[str, Unread] = {}
-    for node in _leaves_of(tree):
+    for node in _leaves_of(tree, set()):
         assert node.block is not None
         wanted[str(node.block)] = unread[node.block]
         unread[node.block].is_tensor |= _is_tensor(node, request)
@@ -93,13 +110,13 @@ def _dims(header: _Header) -> tuple[str, ...] | None:
     return None if header.tree is None or header.tree.block is None else header.blocks[header.tree.block].dims
 
 
-def _read_header(source: Source) -> tuple[_Header, int]:
-    """And the offset of the data."""
+def _read_header(source: Source) -> tuple[_Header, int, int]:
+    """And the offset of the data, and the version."""
     magic, version, checksum, length, size = _PREFIX.unpack(prefix := source.read(0, _PREFIX.size))
     if magic != MAGIC:
         raise FormatError(f"it is no .shmarray file: it begins with {magic!r}")
-    if version != VERSION:
-        raise FormatError(f"it has version {version} of the format, and this release reads {VERSION}; upgrade shmarray")
+    if version not in (_WITHOUT_CHECKSUMS, VERSION):
+        raise FormatError(f"it has version {version} of the format, and the latest here is {VERSION}; upgrade shmarray")
     if length > min(_LONGEST_HEADER, size):
         raise FormatError(f"its header is damaged: it claims {length} of the file's {size} bytes")
     text = source.read(_PREFIX.size, length)
@@ -109,7 +126,7 @@ def _read_header(source: Source) -> tuple[_Header, int]:
     # As with .npy, a file object that has several gives them in turn.
     source.end = size
     try:
-        return _decode(text), round_up(_PREFIX.size + length, _ALIGNMENT)
+        return _decode(text), round_up(_PREFIX.size + length, _ALIGNMENT), version
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FormatError(f"its header is malformed: {error}") from None
 
@@ -137,22 +154,36 @@ def _check_blocks(source: Source, header: _Header, start: int) -> list[Unread]:
     return found
 
 
-def _check_node(node: _Node, blocks: int, depth: int) -> None:
-    if depth > _DEEPEST:
-        raise FormatError(f"its tree is more than {_DEEPEST} levels deep")
-    if node.kind in ("array", "tensor"):
+def _checked(node: _Node, blocks: int, depth: int, ended: list[tuple[_Node, int]]) -> tuple[_Node, int]:
+    """The node that it stands for, and how many levels lie below that. `ended` has those of the containers so far."""
+    height = 0
+    if node.kind == "again":
+        if node.container is None or node.container >= len(ended):
+            raise FormatError("its tree names a container that it does not have")
+        node, height = ended[node.container]
+    elif node.kind in ("array", "tensor"):
         if node.block is None or node.block >= blocks or node.items:
             raise FormatError("its tree names an array that it does not have")
     elif node.block is not None or (
         node.kind in ("dict", "ordered") and not len(set(node.keys)) == len(node.keys) == len(node.items)
     ):
         raise FormatError("its tree has a container whose keys and items do not match")
-    for item in node.items:
-        _check_node(item, blocks, depth + 1)
+    elif depth <= _DEEPEST:
+        items = [_checked(item, blocks, depth + 1, ended) for item in node.items]
+        node.items, height = [item for item, _ in items], max((below + 1 for _, below in items), default=0)
+        ended.append((node, height))
+    if depth + height > _DEEPEST:
+        raise FormatError(f"its tree is more than {_DEEPEST} levels deep")
+    return node, height
 
 
-def _leaves_of(node: _Node) -> list[_Node]:
-    return [node] if node.block is not None else [leaf for item in node.items for leaf in _leaves_of(item)]
+def _leaves_of(node: _Node, seen: set[int]) -> Iterator[_Node]:
+    if node.block is not None:
+        yield node
+    elif id(node) not in seen:
+        seen.add(id(node))
+        for item in node.items:
+            yield from _leaves_of(item, seen)
 
 
 def _is_tensor(node: _Node, request: Request) -> bool:
@@ -164,8 +195,7 @@ def _turned(array: Array, block: _Block) -> Array:
 
 
 def _build(tree: _Node, blocks: list[_Block], request: Request, arrays: dict[str, Array]) -> Any:
-    made: dict[tuple[int, bool], Any] = {}
-    return _build_node(tree, functools.partial(_build_leaf, made, blocks, request, arrays))
+    return _build_node(tree, functools.partial(_build_leaf, {}, blocks, request, arrays), {})
 
 
 def _build_leaf(
@@ -174,17 +204,20 @@ def _build_leaf(
     assert node.block is not None
     if (key := (node.block, _is_tensor(node, request))) not in made:
         array = _turned(arrays[str(node.block)], blocks[node.block])
-        made[key] = packing.unpack(TENSOR if key[1] else ARRAY, [array], None)
+        made[key] = sources.as_loaded(array, is_tensor=key[1])
     return made[key]
 
 
-def _build_node(node: _Node, build_leaf: Callable[[_Node], Any]) -> Any:
+def _build_node(node: _Node, build_leaf: Callable[[_Node], Any], made: dict[int, Any]) -> Any:
     if node.block is not None:
         return build_leaf(node)
-    items = [_build_node(item, build_leaf) for item in node.items]
+    if id(node) in made:
+        return made[id(node)]
+    items = [_build_node(item, build_leaf, made) for item in node.items]
     built = _CONTAINERS[node.kind](zip(node.keys, items, strict=True) if node.kind in ("dict", "ordered") else items)
     if node.kind == "ordered" and node.versions is not None:
         built._metadata = collections.OrderedDict(node.versions)
+    made[id(node)] = built
     return built
 
 
@@ -216,7 +249,25 @@ def _pickled(source: Source, header: _Header, unread: list[Unread]) -> Contents:
     views = {
         str(n): np.ndarray(a.shape, a.dtype, whole, at) for n, (a, at) in enumerate(zip(unread, offsets, strict=True))
     }
-    return Contents({}, lambda _: build(views))
+
+    def build_and_check(_: object) -> Any:
+        used = list(map(layout.byte_range, values.arrays_in(obj := build(views))))
+        first, last = layout.byte_range(whole)
+        # Nothing tells from which block a class has made a copy.
+        has_copies = any(not first <= start <= last for start, stop in used if stop > start)
+        for block, view in zip(unread, views.values(), strict=True):
+            low, high = layout.byte_range(view)
+            if has_copies or any(low < stop and start < high for start, stop in used):
+                _read_through(block)
+        return obj
+
+    return Contents({}, build_and_check)
+
+
+def _read_through(block: Unread) -> None:
+    scratch = memoryview(bytearray(min(block.nbytes, _SCRATCH)))
+    for start in range(0, block.nbytes, _SCRATCH):
+        block.read(start, scratch[: block.nbytes - start])
 
 
 class _Plan:
@@ -227,6 +278,8 @@ class _Plan:
         self.arrays: list[Array] = []
         self.size = 0
         self._numbers: dict[object, int] = {}
+        # By id: each container's number, and how many levels it has.
+        self._containers: dict[int, tuple[int, int]] = {}
 
     def add(self, array: Array, dims: list[str] | None = None) -> int:
         key = layout.address_of(array), device_of(array), array.shape, array.strides, array.dtype
@@ -253,13 +306,18 @@ class _Plan:
             return _Node("tensor" if adapter.stored_as == TENSOR else "array", block)
         if (kind := _KINDS.get(type(obj))) is None or depth >= _DEEPEST:
             return None
-        node = _Node(kind, keys=list(obj) if isinstance(obj, dict) else [])
+        if id(obj) in self._containers:
+            number, height = self._containers[id(obj)]
+            return _Node("again", container=number) if depth + height <= _DEEPEST else None
+        node, height = _Node(kind, keys=list(obj) if isinstance(obj, dict) else []), 0
         if not all(map(_is_plain_key, node.keys)) or not _take_versions(node, getattr(obj, "__dict__", {})):
             return None
         for value in obj.values() if isinstance(obj, dict) else obj:
             if (item := self.node(value, depth + 1)) is None:
                 return None
             node.items.append(item)
+            height = max(height, self._containers.get(id(value), (0, 0))[1] + 1)
+        self._containers[id(obj)] = len(self._containers), height
         return node
 
 
@@ -291,10 +349,12 @@ def write(target: targets.Target, obj: Any) -> None:
     if len(text) > _LONGEST_HEADER:
         raise FormatError(f"it has {len(text)} bytes that are no arrays, and a .shmarray file holds 2 GiB of those")
     start = round_up(_PREFIX.size + len(text), _ALIGNMENT)
-    sizes = len(text), start + plan.size
+    sizes = len(text), start + plan.size + checksums.size_of([array.nbytes for array in plan.arrays])
     checksum = zlib.crc32(text, zlib.crc32(_PREFIX.pack(MAGIC, VERSION, 0, *sizes)[_CHECKED_FROM:]))
     target.write((_PREFIX.pack(MAGIC, VERSION, checksum, *sizes) + text).ljust(start, b"\0"))
+    writer = checksums.Writer(target)
     for block, array in zip(plan.blocks, plan.arrays, strict=True):
         target.write(bytes(start + block.offset - target.tell()))
-        for piece in targets.in_c_order(targets.on_host(array)) if array.nbytes else ():
-            target.write(piece)
+        for data in targets.in_c_order(targets.on_host(array)) if array.nbytes else ():
+            writer.write(data)
+    writer.finish()

@@ -18,11 +18,12 @@ import numpy as np
 from shmarray._arrays import Array, dtypes, layout
 from shmarray._client import Mode
 from shmarray._errors import FormatError, MismatchError
-from shmarray._os import memory
-from shmarray._pickling.adapters import ADAPTERS
+from shmarray._os import File, memory
+from shmarray._pickling import adapters
 
 Progress = Callable[[int, int], None]
 
+LFS_POINTER, _LONGEST_LFS_POINTER = b"version https://git-lfs", 1024
 _NO_PLAIN_FILE = "it is a pipe, a device, or an object that is no plain file; write it to a file first"
 
 
@@ -49,7 +50,7 @@ class Request(NamedTuple):
         """From an object that has been read whole."""
         if self.keys is None:
             return obj
-        if (present := ADAPTERS[type(obj)].keys(obj)) is None:
+        if (present := adapters.ADAPTERS[type(obj)].keys(obj)) is None:
             raise MismatchError(f"it holds one {type(obj).__name__}, which has no keys")
         keys = self.chosen(present)
         if isinstance(obj, Mapping):
@@ -102,6 +103,13 @@ class Source:
             return data
         return np.frombuffer(mmap.mmap(self.fd, 0, memory.COPY_ON_WRITE), np.uint8, self.size, self.start)
 
+    def reopen_for_writing(self) -> File:
+        """The same file, even if its path has gone to another."""
+        try:
+            return File(f"/proc/self/fd/{self.fd}", "r+")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.path) from None
+
     def array(self, offset: int, shape: tuple[int, ...], dtype: dtypes.DType, fortran: bool = False) -> "Unread":
         """The contiguous array whose bytes begin at `offset`."""
         array = Unread(shape, dtype, lambda start, target: self.read_into(offset + start, target), fortran)
@@ -119,7 +127,7 @@ def fill_from(file: IO[bytes], target: memoryview) -> None:
 
 def open_source(file: Any, stack: contextlib.ExitStack, request: Request) -> Source:
     if isinstance(file, str | bytes | os.PathLike):
-        if stat.S_ISDIR(kind := os.stat(file).st_mode):
+        if stat.S_ISDIR(kind := os.stat(file := os.path.expanduser(file)).st_mode):
             raise FormatError("it is a directory, not a regular file")
         if not stat.S_ISREG(kind):
             request.refuse_mapping(_NO_PLAIN_FILE)
@@ -136,6 +144,8 @@ def open_source(file: Any, stack: contextlib.ExitStack, request: Request) -> Sou
         file.seek(0)
     if (source := Source(file, path, stack, request)).fd is None:
         request.refuse_mapping(_NO_PLAIN_FILE)
+    if source.size < _LONGEST_LFS_POINTER and source.read(0, source.size).startswith(LFS_POINTER):
+        raise FormatError("it is a Git LFS pointer; run `git lfs pull`")
     return source
 
 
@@ -147,7 +157,7 @@ def _is_seekable(file: Any) -> bool:
 
 
 def path_of(file: Any) -> str | None:
-    name = file if isinstance(file, str | bytes | os.PathLike) else getattr(file, "name", None)
+    name = os.path.expanduser(file) if isinstance(file, str | bytes | os.PathLike) else getattr(file, "name", None)
     return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else None
 
 
@@ -202,6 +212,11 @@ class Contents:
     builds_on_gpu: bool = False
     # If what is built is one array, the names of its axes.
     dims: tuple[str, ...] | None = None
+
+
+def as_loaded(array: Array, *, is_tensor: bool) -> Any:
+    """What the user gets for an array that has been read or mapped."""
+    return adapters.library("torch").tensor_of(array) if is_tensor else adapters.for_user(array)
 
 
 def for_host_only(request: Request, what: str, build: Callable[[Any], Any]) -> Callable[[Any], Any]:

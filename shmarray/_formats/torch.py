@@ -8,9 +8,9 @@ from typing import Any
 
 from shmarray import _extras as extras
 from shmarray._errors import FormatError
-from shmarray._formats import tables, targets
+from shmarray._formats import npz, tables, targets
 from shmarray._formats.sources import Contents, Source
-from shmarray._pickling import adapters
+from shmarray._pickling import adapters, culprits
 
 # The format before zip archives begins with a pickle of this number, in any protocol.
 OLD_MAGIC = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)
@@ -18,36 +18,47 @@ OLD_MAGIC = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8
 _FIRST_SAFE = (2, 10)
 
 
+def is_checkpoint(source: Source) -> bool:
+    start = source.read(0, min(source.size, 64))
+    return bool(OLD_MAGIC.match(start)) or (start.startswith(npz.MAGICS) and npz.holds_torch(source))
+
+
 def read(source: Source) -> Contents:
+    return Contents({}, lambda _: load(source))
+
+
+def _check(source: Source) -> None:
     source.request.refuse_mapping(
         "it is a torch checkpoint; load it, and save its tensors as .shmarray or .safetensors"
     )
     if source.request.framework in tables.FRAMEWORKS:
         raise FormatError(f"it is a torch checkpoint, and no table for {source.request.framework}")
     version = extras.require("torch").__version__
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_SAFE:
+    if not source.request.allow_pickle and tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_SAFE:
         raise FormatError(
             f"it is a torch checkpoint, and torch {version} lets such a file run code in spite of `weights_only`; "
             "upgrade torch to 2.10 or later"
         )
-    return Contents({}, lambda _: _load(source))
 
 
-def _load(source: Source) -> Any:
-    is_plain = source.fd is not None and not source.start
+def load(source: Source) -> Any:
+    _check(source)
+    is_plain, request = source.fd is not None and not source.start, source.request
     file = f"/proc/self/fd/{source.fd}" if is_plain else io.BytesIO(source.whole().data)
     with tables.reading():
         try:
             # Mapped if it can be, so that the store has the only copy.
-            options = {"map_location": "cpu", "weights_only": True, "mmap": is_plain and _is_stored(source)}
-            obj = source.request.select(extras.require("torch").load(file, **options))
+            options = {"weights_only": not request.allow_pickle, "mmap": is_plain and _is_stored(source)}
+            obj = request.select(extras.require("torch").load(file, map_location="cpu", **options))
         except pickle.UnpicklingError as error:
+            if request.allow_pickle:
+                raise
             found = re.search(r"GLOBAL (\S+)", str(error))
             raise FormatError(
                 f"torch's `weights_only` reader refuses it, for {found[1] if found else 'how it was pickled'}. "
-                "If you trust the file, `share` what `torch.load` gives"
+                "If you trust the file, call `shmarray.load` with `allow_pickle=True`"
             ) from None
-    return _as_arrays(obj) if source.request.framework == "numpy" else obj
+    return _as_arrays(obj, {}) if request.framework == "numpy" else obj
 
 
 def _is_stored(source: Source) -> bool:
@@ -60,13 +71,28 @@ def _is_stored(source: Source) -> bool:
         return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
 
 
-def _as_arrays(obj: Any) -> Any:
+def _as_arrays(obj: Any, made: dict[int, Any]) -> Any:
+    """`made` has the results so far by id, so that what was one object stays one."""
+    if id(obj) in made:
+        return made[id(obj)]
     if isinstance(obj, dict):
-        return {key: _as_arrays(value) for key, value in obj.items()}
-    if type(obj) in (list, tuple):
-        return type(obj)(map(_as_arrays, obj))
-    return targets.one_array(obj, "a NumPy array") if adapters.is_tensor(obj) else obj
+        made[id(obj)] = {}
+        made[id(obj)].update((key, _as_arrays(value, made)) for key, value in obj.items())
+    elif type(obj) is list:
+        made[id(obj)] = []
+        made[id(obj)].extend(_as_arrays(item, made) for item in obj)
+    elif type(obj) is tuple:
+        made[id(obj)] = tuple(_as_arrays(item, made) for item in obj)
+    elif adapters.is_tensor(obj):
+        made[id(obj)] = targets.one_array(obj, "a NumPy array")
+    return made.get(id(obj), obj)
 
 
 def write(target: targets.Target, obj: Any) -> None:
-    raise FormatError("torch's files are only read; write one with `torch.save`, or use .shmarray or .safetensors")
+    try:
+        extras.require("torch").save(obj, target)
+    except culprits.ERRORS as error:
+        raise FormatError(str(culprits.explain(obj, error, "save"))) from error
+    except RuntimeError as error:
+        # torch reports a full disk as its own failure to end the archive.
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None

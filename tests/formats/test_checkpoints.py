@@ -1,8 +1,11 @@
 """torch's files, a model's folder, and `keys`."""
 
+import argparse
+import errno
 import io
 import json
 import os
+import struct
 import zipfile
 
 import numpy as np
@@ -74,15 +77,13 @@ class RunsCode:
 
 def test_what_is_unsafe_or_damaged_is_refused(tmp_path, monkeypatch):
     torch.save([torch.ones(2), RunsCode()], path := tmp_path / "x.pt")
-    with pytest.raises(sa.FormatError, match="refuses it, for posix.getcwd"):
-        sa.load(path, allow_pickle=True)
+    with pytest.raises(sa.FormatError, match="refuses it, for posix.getcwd.*allow_pickle=True"):
+        sa.load(path)
     torch.save(torch.ones(2), path)
     with pytest.raises(sa.FormatError, match="cannot be mapped"):
         sa.load(path, mmap=True)
     with pytest.raises(sa.FormatError, match="cut short"):
         sa.load(io.BytesIO(path.read_bytes()[:-50]))
-    with pytest.raises(sa.FormatError, match="only read"):
-        sa.save(path, torch.ones(2), format="torch")
     for version in ("2.5.1+cu124", "2.9.1"):
         monkeypatch.setattr(torch, "__version__", version)
         with pytest.raises(sa.FormatError, match="upgrade torch to 2.10"):
@@ -121,3 +122,130 @@ def test_only_the_keys_are_read(tmp_path, extension):
     sa.save(tmp_path / "one.npy", held["a"])
     with pytest.raises(sa.MismatchError, match="no keys"):
         sa.load(tmp_path / "one.npy", keys=["a"])
+
+
+@pytest.mark.parametrize(("file", "format"), [("x.pt", None), ("x.pth", None), ("x.ckpt", "torch")])
+def test_a_checkpoint_is_saved_as_torch_saves_it(tmp_path, file, format):
+    state = checkpoint() | {"args": argparse.Namespace(lr=0.1)}
+    sa.save(path := tmp_path / file, sa.share(state), format=format)
+    with pytest.raises(sa.FormatError, match=r"argparse.Namespace"):
+        sa.load(path)
+    with pytest.raises(sa.FormatError, match=r"cannot save dict\['hook'\]"):
+        sa.save(path, {"hook": lambda: None}, format=format)
+    for found in (torch.load(path, weights_only=False), sa.load(path, allow_pickle=True, name="x")):
+        torch.testing.assert_close(found["model"], state["model"])
+        assert (
+            found["args"].lr == 0.1 and found["model"]["0.weight"].data_ptr() == found["model"]["1.weight"].data_ptr()
+        )
+    assert sa.is_shared(found)
+
+
+def test_a_full_disk_is_the_error_when_a_checkpoint_is_saved():
+    with pytest.raises(OSError) as caught:
+        sa.save("/dev/full", torch.ones(1 << 20), format="torch")
+    assert caught.value.errno == errno.ENOSPC
+
+
+def test_what_a_checkpoint_has_many_times_is_converted_once(tmp_path):
+    nested = [torch.ones(1)]
+    for _ in range(30):
+        nested = [nested, nested]
+    torch.save(nested, tmp_path / "x.pt")
+    found = sa.load(tmp_path / "x.pt", framework="numpy")
+    assert found[0] is found[1]
+
+
+def write_model(folder, name, value):
+    weights = {"a": torch.full((2,), value), "b": torch.full((3,), value)}
+    if name.endswith(".json"):
+        stem, extension = name.split(".")[:2]
+        homes = {key: f"{stem}-0000{number}-of-00002.{extension}" for number, key in enumerate(weights, 1)}
+        (folder / name).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    else:
+        homes = dict.fromkeys(weights, name)
+    for file in set(homes.values()):
+        part = {key: weights[key] for key in weights if homes[key] == file}
+        sa.save(folder / file, part, format="safetensors" if file.endswith("safetensors") else "torch")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["pytorch_model.bin", "value_head.safetensors"],
+        ["pytorch_model.bin.index.json", "adapter_model.safetensors"],
+        ["model.safetensors.index.json", "pytorch_model.bin", "consolidated.safetensors"],
+        ["model.safetensors", "model.safetensors.index.json", "model.fp16.safetensors"],
+        ["diffusion_pytorch_model.bin", "diffusion_pytorch_model.fp16.safetensors"],
+        ["adapter_model.safetensors", "adapter_model.bin", "training_args.bin", "optimizer.pt"],
+        ["weights.safetensors.index.json"],
+    ],
+    ids=" ".join,
+)
+def test_a_folder_gives_the_model_that_transformers_would_choose(tmp_path, files):
+    for value, name in enumerate(files):
+        write_model(tmp_path, name, value)
+    found = sa.load(tmp_path, framework="torch", name="model")
+    assert {key: tensor.tolist() for key, tensor in found.items()} == {"a": [0, 0], "b": [0, 0, 0]}
+    assert sa.is_shared(found) and list(sa.load(tmp_path, keys=["b"])) == ["b"]
+
+
+def test_a_folder_may_name_its_weights_and_is_refused_if_they_are_in_doubt(tmp_path):
+    for value, name in enumerate(["model.ckpt", "value_head.safetensors"]):
+        write_model(tmp_path, name, value)
+    with pytest.raises(sa.FormatError, match="'model.ckpt', 'value_head.safetensors'.*give a file's path"):
+        sa.load(tmp_path)
+    write_model(tmp_path, "model.safetensors", 2)
+    (tmp_path / "config.json").write_text('{"transformers_weights": "value_head.safetensors", "limit": Infinity}')
+    assert sa.load(tmp_path)["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin.index.json"])
+def test_a_git_lfs_pointer_says_what_to_run(tmp_path, name):
+    write_model(tmp_path, name, 0)
+    pointer = max(file for file in tmp_path.iterdir() if file.suffix != ".json")
+    pointer.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    for file, format in ((tmp_path, None), (pointer, "safetensors")):
+        with pytest.raises(sa.FormatError, match="run `git lfs pull`"):
+            sa.load(file, format=format)
+
+
+def write_unpadded(path, tensors):
+    """As early releases of the library wrote. The data begins at an odd offset."""
+    header, data = {}, b""
+    for key, (dtype, shape, raw) in tensors.items():
+        header[key], data = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data + raw)]}, data + raw
+    text = json.dumps(header).encode()
+    text += b" " * ((1 - len(text)) % 4)
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+@pytest.mark.parametrize("mode", ["r", "c"])
+def test_only_unaligned_tensors_are_copied_from_a_mapped_file(tmp_path, mode):
+    floats = "F32", [2], np.array([1, 2], "f4").tobytes()
+    write_unpadded(path := tmp_path / "x.safetensors", {"odd": floats, "bytes": ("U8", [3], b"abc"), "even": floats})
+    found = sa.load(path, mmap=True, mode=mode, framework="torch", name="x")
+    assert [tensor.tolist() for tensor in found.values()] == [[1, 2], [97, 98, 99], [1, 2]]
+    assert all(tensor.data_ptr() % tensor.itemsize == 0 for tensor in found.values())
+    sa.load(path, mmap=True, mode="r+")["odd"].view("u1")[:] = 0
+    with open(path, "r+b") as file:
+        file.seek(-4, os.SEEK_END), file.write(bytes(4))
+    assert (found["odd"].tolist(), found["even"].tolist()) == ([1, 2], [1, 0])
+    with pytest.raises(sa.FormatError, match="aligned, and writes to copies"):
+        sa.load(path, mmap=True, mode="r+", framework="torch")
+
+
+@pytest.mark.parametrize("mode", ["r", "c"])
+def test_writes_to_such_copies_stay_private_too(tmp_path, mode):
+    write_unpadded(path := tmp_path / "x.safetensors", {"odd": ("F32", [1], bytes(4))})
+    found = sa.load(path, mmap=True, mode=mode, framework="torch", name="x")
+    found["odd"] += 1
+    sa.attach("x")["odd"].add_(2)
+    assert (found["odd"].item(), sa.attach("x")["odd"].item()) == (1, 0)
+
+
+def test_keys_can_leave_out_a_tensor_of_an_unknown_type(tmp_path):
+    write_unpadded(path := tmp_path / "x.safetensors", {"packed": ("F4", [6], b"abc"), "plain": ("U8", [1], b"\7")})
+    (index := tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"plain": "x.safetensors"}}')
+    assert sa.load(path, keys=["plain"])["plain"] == sa.load(index)["plain"] == 7
+    with pytest.raises(sa.FormatError, match="'packed' has the type 'F4'"):
+        sa.load(path)

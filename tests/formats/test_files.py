@@ -307,8 +307,8 @@ def test_what_a_format_cannot_hold_is_refused_and_the_old_file_stays(tmp_path, e
 
 
 def test_bad_arguments_and_missing_extras_are_named(tmp_path):
-    with pytest.raises(ValueError, match="extension '.pt'"):
-        sa.save(tmp_path / "x.pt", GRID)
+    with pytest.raises(ValueError, match="extension '.h5'"):
+        sa.save(tmp_path / "x.h5", GRID)
     with pytest.raises(ValueError, match="format must be"):
         sa.load(tmp_path, format="csv")
     with pytest.raises(TypeError, match="binary mode"):

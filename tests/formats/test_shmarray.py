@@ -150,7 +150,7 @@ def nested(depth):
 
 DAMAGE = {
     "no .shmarray file": lambda data: b"X" + data[1:],
-    "version 2 of the format": lambda data: data[:8] + b"\2" + data[9:],
+    "version 3 of the format": lambda data: data[:8] + b"\3" + data[9:],
     "header is damaged: it claims": lambda data: data[:22] + b"\1" + data[23:],
     "checksum is wrong": lambda data: data[:40] + b"\xff" + data[41:],
     "cut short": lambda data: data[:-1],
@@ -162,6 +162,7 @@ DAMAGE = {
     "outside the file": lambda _: edited(lambda h: h["blocks"][1].update(shape=[1 << 40])),
     "array that it does not have": lambda _: edited(lambda h: h["tree"]["items"][0].update(block=2)),
     "keys and items": lambda _: edited(lambda h: h["tree"].update(keys=["a", "a"])),
+    "container that it does not have": lambda _: edited(lambda h: h.update(tree={"kind": "again", "container": 0})),
     "levels deep": lambda _: edited(lambda h: h.update(tree=nested(70))),
     "neither a tree nor a pickle": lambda _: edited(lambda h: h.pop("tree")),
     "cannot be rebuilt here": lambda _: edited(lambda h: h.update(tree=None, pickle=b"cabsent\nThing\n.")),
@@ -229,12 +230,54 @@ def test_a_fuzzed_header_loads_or_is_a_format_error(tmp_path):
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-def test_the_golden_files_of_version_1_load(mmap):
-    assert_same(sa.load(GOLDEN / "plain-1.shmarray", mmap=mmap), PLAIN)
+def test_the_golden_files_load(mmap):
+    for version in (1, 2):
+        assert_same(sa.load(GOLDEN / f"plain-{version}.shmarray", mmap=mmap), PLAIN)
     found = sa.load(GOLDEN / "pickled-1.shmarray", mmap=mmap, allow_pickle=True)
     assert (found["note"], list(found["list"]), list(found["vector"])) == ("text", ["a", b"b", {"c": 1}], [1, 2])
     assert (found["masked"].tolist(), found["grid"].tolist()) == ([1, None], GRID.T.tolist())
 
 
 def test_the_same_arrays_give_the_same_bytes():
-    assert saved(PLAIN) == (GOLDEN / "plain-1.shmarray").read_bytes()
+    assert saved(PLAIN) == (GOLDEN / "plain-2.shmarray").read_bytes()
+
+
+def test_a_container_that_appears_twice_is_saved_once():
+    nested = [np.ones(1)]
+    for _ in range(30):
+        nested = [nested, nested]
+    assert len(data := saved({"first": nested, "second": (nested[0],)})) < 5000
+    found = sa.load(io.BytesIO(data))
+    assert found["first"][0] is found["first"][1] is found["second"][0]
+    (part,) = sa.load(io.BytesIO(data), keys=["second"])["second"]
+    assert part[0] is part[1]
+
+
+def test_a_chain_of_such_containers_that_is_too_deep_for_a_tree_is_pickled():
+    chain = [[np.ones(1)]]
+    for _ in range(70):
+        chain.append([chain[-1]])
+    found = sa.load(io.BytesIO(saved(chain)), allow_pickle=True)
+    assert found[-1][0] is found[-2]
+
+
+@pytest.mark.parametrize(
+    ("obj", "options"),
+    [
+        (np.arange(5 * MIB // 2), {}),
+        ({"a": GRID, "b": np.arange(200_000)[::2]}, {"keys": ["b"]}),
+        ({"a": GRID, "b": np.arange(100_000), "note": "pickled"}, {"keys": ["b"], "allow_pickle": True}),
+        ({"b": np.arange(100_000), "note": "pickled"}, {"allow_pickle": True}),
+    ],
+)
+def test_a_flipped_bit_is_found_by_a_copy_and_not_looked_for_by_a_mapping(tmp_path, obj, options):
+    sa.save(path := tmp_path / "x.shmarray", obj)
+    data, rng = path.read_bytes(), random.Random(0)
+    sa.load(path, **options)
+    for offset in (len(data) - 1, *(len(data) - rng.randrange(1000, 790_000) for _ in range(3))):
+        with open(path, "r+b", buffering=0) as file:
+            os.pwrite(file.fileno(), bytes([data[offset] ^ 1 << rng.randrange(8)]), offset)
+            with pytest.raises(sa.FormatError, match="data is damaged"):
+                sa.load(path, name="x", **options)
+            sa.load(path, mmap=True, **options)
+            os.pwrite(file.fileno(), data[offset : offset + 1], offset)
