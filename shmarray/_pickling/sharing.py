@@ -194,9 +194,9 @@ def _plan_object(finder: _Finder, packed: packing.Packed, targets: list[int | No
         if place is None:
             add(table, index)
         else:
-            readonly = (
-                spans[index].is_readonly(index) if index in spans else finder.is_loaded and place.memory.mode == "r"
-            )
+            # What was copied from a file that is mapped for reading must be as read-only as the rest.
+            is_copy = finder.is_loaded and place.memory.mode != "r+" and place.memory.descriptor.file is None
+            readonly = spans[index].is_readonly(index) if index in spans else is_copy
             table.add_reference(leaves[index], place, readonly=readonly)
     return table
 

@@ -246,7 +246,8 @@ def test_a_container_that_appears_twice_is_saved_once():
     nested = [np.ones(1)]
     for _ in range(30):
         nested = [nested, nested]
-    assert len(data := saved({"first": nested, "second": (nested[0],)})) < 5000
+    data = saved({"first": nested, "second": (nested[0],)})
+    assert len(data) < 5000
     found = sa.load(io.BytesIO(data))
     assert found["first"][0] is found["first"][1] is found["second"][0]
     (part,) = sa.load(io.BytesIO(data), keys=["second"])["second"]
