@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import pickle
 import socket
 from datetime import date, timedelta
 from pathlib import Path
@@ -14,9 +15,10 @@ import numpy as np
 
 import shmarray as sa
 from shmarray._client import attachment, connection, store
+from shmarray._os.identity import incarnation
 from shmarray._pickling import frozen, values
 from shmarray._store import descriptor, protocol, trailer
-from tests.compat import samples
+from tests.compat import kept, samples
 from tests.support import entries, run, stop_daemon, store_path
 
 HERE = Path(__file__).parent
@@ -100,15 +102,12 @@ def test_format_1_objects_open_whole():
         sa.unlink(name)
 
 
-def test_what_format_1_pickled_loads_whole(base, monkeypatch):
-    golden = json.loads((HERE / "pickles-1.json").read_text())
-    # References have the store's path in them. One of the same length can take its place.
-    monkeypatch.setenv("SHMARRAY_DIR", str(base / ("x" * (len(golden["store"]) - len(str(store_path())) - 1))))
-    unpack("pickles-1.tar.gz")
-    paths = golden["store"].encode(), bytes(store_path())
-    pickles = {label: base64.b64decode(text).replace(*paths) for label, text in golden["pickles"].items()}
+@contextlib.contextmanager
+def in_place_of(original, base, monkeypatch):
+    """References have the store's path in them. One of the same length can take its place."""
+    monkeypatch.setenv("SHMARRAY_DIR", str(base / ("x" * (len(original) - len(str(store_path())) - 1))))
     try:
-        assert samples.check(pickles) >= 17
+        yield lambda data: data.replace(original.encode(), bytes(store_path()))
         for name in sa.names():
             sa.unlink(name)
         # Those of messages that needed a missing extra.
@@ -118,3 +117,41 @@ def test_what_format_1_pickled_loads_whole(base, monkeypatch):
         assert sa.stats().segments == 0
     finally:
         stop_daemon()
+
+
+def test_what_format_1_pickled_loads_whole(base, monkeypatch):
+    golden = json.loads((HERE / "pickles-1.json").read_text())
+    with in_place_of(golden["store"], base, monkeypatch) as relocate:
+        unpack("pickles-1.tar.gz")
+        assert (
+            samples.check({label: relocate(base64.b64decode(text)) for label, text in golden["pickles"].items()}) >= 17
+        )
+
+
+def test_what_0_1_kept_opens_whole(base, tmp_path, monkeypatch):
+    golden = json.loads((HERE / "kept-1.json").read_text())
+    monkeypatch.chdir(tmp_path)
+    with in_place_of(golden["store"], base, monkeypatch) as relocate:
+        unpack("kept-1.tar.gz")
+        np.save(kept.MAPPED, np.ones(3))
+        edit_segment("references", relocate)
+        edit_segment("mapped", lambda data: with_file(data, tmp_path / kept.MAPPED))
+        kept.check()
+        assert (sa.attach("mapped").tolist(), sa.info("mapped").file) == ([1, 1, 1], str(tmp_path / kept.MAPPED))
+        Path("store").mkdir(0o700)
+        Path("store/daemon.lock").write_bytes(kept.SECRET)
+        assert pickle.loads(relocate(pickle.dumps(sa.Ref.parse(golden["text"])))).get().tolist() == [0, 2]
+
+
+def edit_segment(name, edit):
+    segment = store_path() / "segments" / os.readlink(store_path() / "names" / f"={name}")
+    segment.write_bytes(edit(segment.read_bytes()))
+
+
+def with_file(data, path):
+    """No archive keeps a file's inode, so the segment gets that of its stand-in."""
+    stored, status = json.loads(data[: -trailer.SMALLEST]), path.stat()
+    with open(path) as file:
+        stored["file"] |= {"device": status.st_dev, "inode": status.st_ino}
+        stored["file"] |= {"path": base64.b64encode(bytes(path)).decode(), "incarnation": incarnation(file.fileno())}
+    return json.dumps(stored, separators=",:").encode().ljust(len(data) - trailer.SMALLEST) + data[-trailer.SMALLEST :]
