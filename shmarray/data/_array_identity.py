@@ -75,7 +75,11 @@ class Arrays:
 
 def _digest(array: Array) -> bytes:
     digest = hashlib.sha256()
-    if array.nbytes:
+    if array.dtype.names and array.dtype.isalignedstruct:
+        # NumPy does not clear the padding between fields.
+        for name in array.dtype.names:
+            digest.update(_digest(array[name]))
+    elif array.nbytes:
         elements = array.view(f"V{array.itemsize}")
         if array.flags.forc:
             digest.update(elements.ravel("A").view(np.uint8).data)

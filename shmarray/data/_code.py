@@ -48,7 +48,8 @@ def is_library(module: object) -> bool:
     """Whether the module of that name is Python's, ours, or an installed package's. Any other is the user's."""
     if not isinstance(module, str) or (top := module.partition(".")[0]) in ("__main__", "__mp_main__", ""):
         return False
-    if top == "shmarray" or top in sys.builtin_module_names:
+    # Cython keeps the class of its functions in a module that has no file.
+    if top == "shmarray" or top in sys.builtin_module_names or top.startswith("_cython_"):
         return True
     if (loaded := sys.modules.get(top)) is not None:
         spec, path = attributes(loaded).get("__spec__"), attributes(loaded).get("__file__")

@@ -224,6 +224,25 @@ def test_ranks_hash_seeds_and_start_methods_agree(tmp_path):
     assert len(lines := "".join(printed).splitlines()) == 4 and len(set(lines)) == 1
 
 
+COMPILED = """
+import numpy as np, pyarrow as pa
+from shmarray.data._identity import identify
+print(identify([np.random.default_rng(0), pa.table({"text": ["a", None]})]).digest)
+"""
+
+
+def test_jobs_agree_on_objects_that_cython_code_pickles():
+    first, second = (run(sys.executable, "-c", COMPILED).stdout for _ in range(2))
+    assert first.startswith("data set") and first == second
+
+
+def test_the_padding_between_fields_does_not_count():
+    arrays = [np.full(32, junk, "u1").view(np.dtype("i1,i8", align=True)) for junk in (0, 1, 1)]
+    for array, value in zip(arrays, (2, 2, 3), strict=True):
+        array["f0"], array["f1"] = 1, value
+    assert identity(arrays[0]) == identity(arrays[1]) != identity(arrays[2])
+
+
 @pytest.fixture(params=["disk", "tmpfs"])
 def folder(request, tmp_path, base):
     return tmp_path if request.param == "disk" else base
