@@ -9,6 +9,7 @@ Left alone, that loses a write whenever a view exists, and lets a copy that outl
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,6 +21,9 @@ from shmarray._interop import private
 
 # Set on the block manager of an owner.
 _OWNS = "_shmarray_owns"
+# Set on the manager of `owner[columns]`, which may be a copy: a weak reference to the owner's.
+_TAKEN_FROM = "_shmarray_taken_from"
+_Addresses = tuple[tuple[int, int], ...]
 _Refs: Any = private.find(pandas, "_libs.internals.BlockValuesRefs", object)
 
 
@@ -33,9 +37,10 @@ class _Shared(_Refs):  # type: ignore[misc]
 
 
 class _Augmented(_Refs):  # type: ignore[misc]
-    """Who refers to the result of `+=` on a shared column, which `frame["a"] += 1` assigns next."""
+    """Who refers to the result of `+=` on shared columns, which `frame["a"] += 1` assigns next."""
 
-    column: list[tuple[int, int]]
+    # For each column of the result, the one that it came from.
+    sources: dict[_Addresses, _Addresses]
 
 
 def _arrays_of(values: Any) -> Iterator[Array]:
@@ -46,8 +51,26 @@ def _arrays_of(values: Any) -> Iterator[Array]:
     return (array for array in found if type(array) is np.ndarray and array.size)
 
 
-def _addresses_of(values: Any) -> list[tuple[int, int]]:
-    return list(map(layout.byte_range, _arrays_of(values)))
+def _addresses_of(values: Any) -> _Addresses:
+    return tuple(map(layout.byte_range, _arrays_of(values)))
+
+
+def _columns_of(manager: Any) -> list[tuple[Any, _Addresses]]:
+    """Each column's block and addresses."""
+    if manager.ndim == 1:
+        return [(manager.blocks[0], _addresses_of(manager.blocks[0].values))]
+    return [(manager.blocks[block], _addresses_of(manager.iget_values(at))) for at, block in enumerate(manager.blknos)]
+
+
+def _sources_of(manager: Any) -> list[_Addresses]:
+    """For each column, the shared one that it shows or was taken from, if any. Empty if the frame has none."""
+    owner = vars(manager)[_TAKEN_FROM]() if _TAKEN_FROM in vars(manager) else None
+    if owner is not None and owner.items.is_unique:
+        found = [*_sources_of(owner), ()]
+        return [found[at] for at in owner.items.get_indexer(manager.items)] if any(found) else []
+    if not any(type(block.refs) is _Shared for block in manager.blocks):
+        return []
+    return [addresses if type(block.refs) is _Shared else () for block, addresses in _columns_of(manager)]
 
 
 def _adopt(block: Any) -> bool:
@@ -113,13 +136,24 @@ def _write(method: Any, manager: Any, /, *arguments: Any, **options: Any) -> Any
             block.values = values
         if manager.ndim == 2:
             manager._rebuild_blknos_and_blklocs()
-        what = f"the column {manager.items[lost[0]]!r}" if manager.ndim == 2 else "this series"
-        raise ValueError(
-            f"{what} is in shared memory and cannot take this write there: it is read-only, or Arrow's, or would "
-            "change its dtype. To write in this process only, use `.copy()` or attach with mode='c'"
-        )
+        raise _refusal(manager, lost[0])
     vars(written)[_OWNS] = True
     return result
+
+
+def _refusal(manager: Any, column: Any) -> ValueError:
+    what = f"the column {manager.items[column]!r}" if manager.ndim == 2 else "this series"
+    return ValueError(
+        f"{what} is in shared memory and cannot take this write there: it is read-only, or Arrow's, or would "
+        "change its dtype. To write in this process only, use `.copy()` or attach with mode='c'"
+    )
+
+
+def _take(method: Any, manager: Any, /, *arguments: Any, **options: Any) -> Any:
+    taken = method(manager, *arguments, **options)
+    if taken.ndim == 2 and taken.axes[1].is_(manager.axes[1]):
+        vars(taken)[_TAKEN_FROM] = weakref.ref(manager)
+    return taken
 
 
 def _apply(method: Any, manager: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -130,8 +164,11 @@ def _apply(method: Any, manager: Any, function: Any, /, *arguments: Any, **optio
 
 def _set_column(method: Any, manager: Any, loc: Any, value: Any, inplace: bool = False, refs: Any = None) -> None:
     is_augmented = type(refs) is _Augmented and isinstance(loc, int | np.integer)
-    if is_augmented and refs.column == _addresses_of(manager.iget_values(loc)):
-        manager.column_setitem(loc, slice(None), value, inplace_only=True)
+    if is_augmented and refs.sources.get(_addresses_of(value)) == _addresses_of(manager.iget_values(loc)):
+        try:
+            manager.column_setitem(loc, slice(None), value, inplace_only=True)
+        except pandas.errors.LossySetitemError:
+            raise _refusal(manager, loc) from None
     elif inplace:
         _write(method, manager, loc, value, True, refs)
     else:
@@ -178,12 +215,14 @@ def _watch_frames(frame_class: Any) -> None:
         if _OWNS in vars(frame._mgr):
             frame.iloc[:] = operation(frame, other).reindex_like(frame)
             return frame
-        is_shared_column = frame.ndim == 1 and type(frame._mgr.blocks[0].refs) is _Shared
-        column = _addresses_of(frame._mgr.blocks[0].values) if is_shared_column else None
+        sources = _sources_of(frame._mgr)
         augment(frame, other, operation)
-        if column and type((block := frame._mgr.blocks[0]).refs) is not _Shared:
-            block.refs = _Augmented(block)
-            block.refs.column = column
+        for (block, addresses), source in zip(_columns_of(frame._mgr) if sources else (), sources, strict=True):
+            if source and type(block.refs) is not _Shared:
+                if type(block.refs) is not _Augmented:
+                    block.refs = _Augmented(block)
+                    block.refs.sources = {}
+                block.refs.sources[addresses] = source
         return frame
 
     for method in (__setstate__, __setattr__, _inplace_method):
@@ -194,6 +233,7 @@ def _watch_frames(frame_class: Any) -> None:
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "BaseBlockManager.apply": _apply,
     "BaseBlockManager.setitem": _write,
+    "BaseBlockManager.take": _take,
     "BlockManager.column_setitem": _write,
     "BlockManager.insert": _insert,
     "BlockManager.iset": _set_column,

@@ -120,6 +120,29 @@ def test_a_write_that_cannot_be_shared_raises(mode, column, value):
     assert sa.is_shared(df[column])
 
 
+@pytest.mark.parametrize("columns", [["a", "b"], ["late", "a", "b"], ["n", "maybe", "b"]])
+def test_an_augmented_assignment_to_several_columns_is_shared(columns):
+    held, df, plain = sa.share(mixed().copy(), name="frame"), sa.attach("frame"), mixed()
+    for each in (df, plain):
+        each[columns] *= 2
+    assert_frame_equal(held, plain)
+    # This replaces them.
+    taken = df[["b", "a", "late"]]
+    taken += 1
+    df[["a", "late", "b"]] = taken
+    assert_frame_equal(held, plain)
+
+
+def test_an_augmented_assignment_that_would_change_the_dtype_raises():
+    df = sa.share(mixed())
+    with pytest.raises(ValueError, match="column 'n' is in shared memory"):
+        df["n"] /= 2
+    assert_frame_equal(df, mixed())
+    df["own"] = df["n"]
+    df[["a", "own"]] /= 2
+    assert df["own"].tolist() == [3.5, 4, 4.5]
+
+
 def test_pandas_still_warns_of_chained_assignment():
     for df in (sa.share(floats()), floats()):
         with pytest.warns(pd.errors.ChainedAssignmentError):
