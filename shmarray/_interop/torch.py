@@ -208,27 +208,32 @@ def _reduce(tensor: torch.Tensor) -> Any:
     return rebuild, _with_typed_storage(arguments)
 
 
-def _reduce_without_parent(tensor: torch.Tensor) -> Any:
+def _reduce_without_parent(tensor: torch.Tensor, is_batch: bool) -> Any:
     """As `_reduce`, but a view of less than half its storage does not bring the rest."""
     if tensor.layout != torch.strided or _dispatches_by_itself(tensor):
         return NotImplemented
     rebuild, arguments = _reduce(tensor)
     if rebuild is _REBUILD_SUBCLASS:
-        return rebuild, (*arguments[:2], _cut(arguments[0], arguments[2], tensor), *arguments[3:])
-    return rebuild, _cut(rebuild, arguments, tensor)
+        inner, inner_arguments = _cut(arguments[0], arguments[2], tensor, is_batch)
+        return rebuild, (inner, arguments[1], inner_arguments, *arguments[3:])
+    return _cut(rebuild, arguments, tensor, is_batch)
 
 
-def _cut(rebuild: Any, arguments: tuple[Any, ...], tensor: torch.Tensor) -> tuple[Any, ...]:
+def _cut(rebuild: Any, arguments: tuple[Any, ...], tensor: torch.Tensor, is_batch: bool) -> tuple[Any, Any]:
     if rebuild not in _REBUILD_DENSE:
-        return arguments
+        return rebuild, arguments
     (storage, dtype), (offset, shape, strides) = _untyped_parts(arguments[0]), arguments[1:4]
+    if is_batch and _is_dense(tensor) and _numpy_dtype(tensor.dtype) is not None:
+        # A batch's plain tensors are cut together, so that those which overlap still do.
+        plain = torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, offset, shape, strides)
+        return torch.Tensor.requires_grad_, (plain, tensor.requires_grad)
     unexpanded = [length if stride else min(length, 1) for length, stride in zip(shape, strides, strict=True)]
     if 2 * math.prod(unexpanded) * tensor.itemsize >= storage.nbytes():
-        return arguments
+        return rebuild, arguments
     # Bare integers, since a subclass may have its own ideas of a copy, and torch cannot copy every dtype.
     bare = torch.empty(0, dtype=_INTEGERS.get(tensor.itemsize, tensor.dtype), device=storage.device)
     elements = bare.set_(storage, offset, unexpanded, strides).clone().expand(shape)
-    return typed_storage(elements.untyped_storage(), dtype), 0, shape, elements.stride(), *arguments[4:]
+    return rebuild, (typed_storage(elements.untyped_storage(), dtype), 0, shape, elements.stride(), *arguments[4:])
 
 
 def _with_typed_storage(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -306,7 +311,8 @@ class _Tensor(Adapter):
         can_cut = options.elements_only and adapters.pickles_like(type(obj), torch.Tensor)
         if can_cut and options.by_reference:
             can_cut = not any(_is_ours(each) and options.can_refer(bytes_of(each)) for each in _storages_of(obj))
-        if can_cut and (reduced := _reduce_without_parent(obj)) is not NotImplemented:
+        is_batch = options.keeps_types and not options.by_reference
+        if can_cut and (reduced := _reduce_without_parent(obj, is_batch)) is not NotImplemented:
             return reduced
         return _reduce(obj) if type(obj) in (torch.Tensor, torch.nn.Parameter) else NotImplemented
 

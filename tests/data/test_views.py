@@ -31,12 +31,18 @@ def test_an_expanded_tensor_stays_expanded(loader):
     assert batch[-1].tolist() == list(range(1000))
 
 
+def with_attribute(tensor):
+    tensor.unit = "m"
+    return tensor
+
+
 def views(samples):
     x, own = data.default_collate(samples), torch.stack(samples)
     source = samples[0].numpy().copy()
     return [
         *(x[:, :-1], x[:, 1:], x[0, :2], x.numpy()[:, 1:], x.numpy()),
         *(own.T, own.unfold(1, 3, 2), own.view(torch.uint8)[1], own.as_subclass(Image), own[1].expand(3, -1)),
+        *(own.as_subclass(Image)[0, :2], own.as_subclass(Image)[0, 1:3], with_attribute(own[0, :2])),
         *(torch.from_numpy(source[1:]), torch.from_numpy(source[:-1]), source[1:], source[:-1]),
     ]
 
