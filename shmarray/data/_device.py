@@ -19,8 +19,11 @@ class Mover:
 
     def __init__(self, device: int, options: Options, *, has_workers: bool) -> None:
         self.prefetch, self.options = gpu.Prefetch(device, pins_slots=has_workers), options
+        self._has_workers = has_workers
 
     def steps(self, steps: Generator[Step, None, None], *, ahead: bool = True) -> Generator[Step, None, None]:
+        # Without workers, the data set would draw from this process's random generators before the consumer's step.
+        ahead = ahead and self._has_workers
         with contextlib.closing(steps):
             moving = self._begin(next(steps, None))
             while moving is not None:

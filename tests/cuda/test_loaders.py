@@ -128,7 +128,7 @@ def test_the_copies_are_from_pinned_memory_and_the_consumer_never_waits_for_them
 @pytest.mark.standin
 def test_the_next_batch_is_copied_while_the_step_runs():
     let_cupy_allocate()
-    stream, batches = new_stream(), iter(sa.data.DataLoader(Rows(3), device="cuda"))
+    stream, batches = new_stream(), iter(sa.data.DataLoader(Rows(3), num_workers=1, device="cuda"))
     with as_current(stream):
         next(batches)
         with stalled(stream):
@@ -141,6 +141,16 @@ def test_the_next_batch_is_copied_while_the_step_runs():
                 return found[0] == 1
 
             wait_until(has_arrived)
+
+
+def test_without_workers_no_random_number_is_drawn_early():
+    def run(**options):
+        np.random.seed(0)
+        loader = sa.data.DataLoader(range(3), collate_fn=lambda _: np.random.random(1), **options)
+        return [np.random.random() for _ in loader]
+
+    let_cupy_allocate()
+    assert run(device="cuda") == run()
 
 
 def test_errors_and_states_are_those_of_the_batch_that_is_delivered():
