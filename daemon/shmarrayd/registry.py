@@ -255,8 +255,8 @@ class Registry:
         self._reaper.settle()
         if any(allocation.held.classic_handle for allocation in self._gpus.allocations.values()):
             raise DaemonError(
-                "GPU arrays behind classic handles are in use, and their memory would go with the daemon. "
-                f"Drop them first, or to lose them: kill {os.getpid()}"
+                "GPU arrays behind classic handles are in use, and would lose their names with the daemon, though "
+                f"their views would stay valid. Drop them first, or to lose the names: kill {os.getpid()}"
             )
         for segment in self._keeping.unsafe():
             footer = self._segments.footer(segment)
