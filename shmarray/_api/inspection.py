@@ -212,6 +212,8 @@ def is_shared(obj: object) -> bool:
         (True, False)
     """
     arrays = values.arrays_in(obj)
+    if (held := values.held_by(obj)) is not None and not (arrays and len(obj)):  # type: ignore[arg-type]
+        return catalog.is_in_store(held)
     # Empty arrays count only if there are no others, because libraries often make them again in private memory.
     arrays = [array for array in arrays if array.size] or arrays
     found = [place for array in arrays if (place := places.locate_unmodified(array, may_send=False)) is not None]

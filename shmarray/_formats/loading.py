@@ -97,7 +97,7 @@ def load_as(file: Any, naming: Naming, version: str | None, format: str | None, 
         problem = f"it is cut short or damaged: {error}" if isinstance(error, EOFError) else error
         kind = MismatchError if isinstance(error, MismatchError) else FormatError
         raise kind(f"cannot load {'the file' if path is None else repr(path)}: {problem}") from error.__cause__
-    if naming.name is None and (contents.build or not contents.arrays) and _has_no_data(obj):
+    if naming.name is None and (contents.build or not contents.arrays) and _could_not_hold_a_value(obj):
         return obj
     dims = contents.arrays.dims if isinstance(contents.arrays, Unread) else contents.dims
     is_to_move = request.device is not None and contents.build is not None and not contents.builds_on_gpu
@@ -109,9 +109,8 @@ def _is_in_a_file(array: Array) -> bool:
     return not array.size or ((place := places.locate(array)) is not None and place.memory.descriptor.file is not None)
 
 
-def _has_no_data(obj: Any) -> bool:
-    # polars copies the buffers of a frame that has no rows, so nothing would hold a stored one.
-    return (tables.library_of(obj) == "polars" and obj.is_empty()) or not values.arrays_in(obj)
+def _could_not_hold_a_value(obj: Any) -> bool:
+    return not adapters.ADAPTERS[type(obj)].is_tabular and not values.arrays_in(obj)
 
 
 def _build(store: Store, contents: Contents, request: Request) -> Any:

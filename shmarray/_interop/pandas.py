@@ -37,6 +37,7 @@ class _Block(Adapter):
 class _Frame(Adapter):
     # After `frame["b"] = frame["a"]` two columns share memory, until pandas sees a write to either.
     has_separate_columns = True
+    is_tabular = True
 
     def keys(self, obj: Any) -> Iterable[object] | None:
         return obj.columns if isinstance(obj, pandas.DataFrame) else None

@@ -38,6 +38,8 @@ class _Call:
 
 
 class _Series(Adapter):
+    is_tabular = True
+
     def for_class(self, cls: type) -> Adapter:
         return self if cls is polars.Series else adapters.OTHER
 
@@ -76,6 +78,8 @@ def _is_shared(series: Any) -> bool:
 
 
 class _Frame(Adapter):
+    is_tabular = True
+
     def for_class(self, cls: type) -> Adapter:
         return self if cls is polars.DataFrame else adapters.OTHER
 

@@ -20,7 +20,11 @@ def has_shared_buffer(chunks: Iterable[Any]) -> bool:
     return any(places.locate(np.frombuffer(buffer, np.uint8)) for buffer in buffers)
 
 
-class _Array(Adapter):
+class _Tabular(Adapter):
+    is_tabular = True
+
+
+class _Array(_Tabular):
     def take_apart(self, obj: Any, options: Options) -> Any:
         if isinstance(obj, pyarrow.DictionaryArray):
             # So that its two arrays are each seen.
@@ -50,9 +54,19 @@ def _visible_bytes(array: Any) -> int:
         return 16 * len(array) + int(lengths[lengths > _LONGEST_INLINE_VIEW].sum())
     if isinstance(array, pyarrow.ExtensionArray):
         return _visible_bytes(array.storage)
-    if _without_views(array.type) != array.type or "dense_union" in str(array.type):
+    # `nbytes` crashes on a union that has no buffer, as an empty one from a file has.
+    if _without_views(array.type) != array.type or _has(array.type, pyarrow.UnionType):
         return _own_bytes(_cut(array))
     return int(array.nbytes - max(array.get_total_buffer_size() - _own_bytes(array), 0))
+
+
+def _has(kind: Any, cls: type) -> bool:
+    """Whether a type of that class is anywhere in it."""
+    if isinstance(kind, pyarrow.BaseExtensionType):
+        return _has(kind.storage_type, cls)
+    if isinstance(kind, pyarrow.DictionaryType):
+        return _has(kind.value_type, cls)
+    return isinstance(kind, cls) or any(_has(kind.field(index).type, cls) for index in range(kind.num_fields))
 
 
 def _own_bytes(array: Any) -> int:
@@ -63,7 +77,8 @@ def _cut(array: Any) -> Any:
     if isinstance(array, pyarrow.ExtensionArray):
         return array.type.wrap_array(_cut(array.storage))
     # Joining would keep all of a dense union's children.
-    array = array.take(np.arange(len(array))) if "dense_union" in str(array.type) else pyarrow.concat_arrays([array])
+    is_dense = _has(array.type, pyarrow.DenseUnionType)
+    array = array.take(np.arange(len(array))) if is_dense else pyarrow.concat_arrays([array])
     return array if (plain := _without_views(array.type)) == array.type else array.cast(plain).cast(array.type)
 
 
@@ -88,12 +103,13 @@ class _Buffer(Adapter):
         return NotImplemented
 
 
-class _Table(Adapter):
+class _Table(_Tabular):
     def keys(self, obj: Any) -> Iterable[object]:
         return obj.schema.names  # type: ignore[no-any-return]
 
 
 adapters.register(pyarrow.Array, _Array())
+adapters.register(pyarrow.ChunkedArray, _Tabular())
 adapters.register(pyarrow.Buffer, _Buffer())
 adapters.register(pyarrow.Table, _Table())
 adapters.register(pyarrow.RecordBatch, _Table())

@@ -69,6 +69,8 @@ class Adapter:
     can_overlap = True
     # Whether it is a table whose columns may be written to one by one, even if they now share memory.
     has_separate_columns = False
+    # Whether it is a table or a column, which holds its stored value itself if it has no array that would.
+    is_tabular = False
 
     def for_class(self, cls: type) -> "Adapter":
         """The adapter of `cls`, which is the class that this one was registered for or a subclass."""

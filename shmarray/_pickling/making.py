@@ -77,9 +77,10 @@ def _unpickle_and_measure(value: Mapping, leaves: list[Array], naming: Naming, s
     descriptor, pickled, count = value.descriptor, values.pickle_of(value) or b"", len(leaves)
     obj = packing.unpack(descriptor.type, leaves, pickled)
     writable = [(weakref.ref(leaf), leaf.nbytes) for leaf in leaves if leaf.flags.writeable]
+    values.hold_if_bare(obj, value, leaves)
     leaves.clear()
     copied = [nbytes for reference, nbytes in writable if reference() is None]
-    if len(copied) == count and not naming.keep:
+    if len(copied) == count and not naming.keep and values.held_by(obj) is None:
         raise nothing_to_hold(descriptor.type, "copies its arrays when it is unpickled")
     descriptor.private_nbytes = private = len(pickled) + sum(copied)
     if private > _LARGE_PRIVATE + _PRIVATE_FOR_EACH_ARRAY * count:

@@ -41,6 +41,8 @@ def dumps(obj: Any, seconds: float) -> tuple[bytes, bytes]:
         place if place and places.has_file(place) else None for place in map(places.locate_unmodified, packed.leaves)
     ]
     held = {place.value.id: place.value for place in found if place is not None and not _is_private(place)}
+    if (own := values.held_by(obj)) is not None:
+        held[own.id] = own
     if not held:
         raise ValueError(f"this {type(obj).__name__} is not in the store; `share` it first")
     # An object that is all of a value, and unchanged, is sent as the value's id. Its size then does not matter.

@@ -135,7 +135,7 @@ def _check_object(obj: Any, type_name: str, leaves: list[Array], naming: Naming,
         layout.check_shape(obj.shape, obj.itemsize)
     if dims is not None:
         raise ValueError(f"dims names the axes of an array, and this is a {type(obj).__name__}")
-    if not leaves and not naming.keep:
+    if not (leaves or naming.keep or ADAPTERS[type(obj)].is_tabular):
         raise making.nothing_to_hold(type_name, "has no array")
 
 

@@ -1,5 +1,7 @@
 """From a stored value to its object, and from an object to the stored value that it belongs to."""
 
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,11 @@ from shmarray._client import Mapping, attachment
 from shmarray._errors import FormatError
 from shmarray._gpu import interface as _  # noqa: F401  It registers the backing that GPU values are attached with.
 from shmarray._pickling import packing
+from shmarray._pickling.adapters import ADAPTERS
 from shmarray._store.descriptor import ArrayEntry
+
+# By its id, each table that holds its value itself. The reference's callback, which is all C, removes the entry.
+_held: dict[int, tuple[weakref.ref[Any], Mapping]] = {}
 
 
 def pickle_of(value: Mapping) -> bytes | None:
@@ -29,7 +35,26 @@ def rebuild(value: Mapping) -> Any:
             raise FormatError("a stored array lies in a segment that its value does not refer to")
         # No array is a view of another, because SciPy copies one whose base is much larger than itself.
         leaves.append(places.array_at(value, parts[entry.segment], entry))
-    return packing.unpack(stored.type, leaves, stored.pickle and pickle_of(value))
+    obj = packing.unpack(stored.type, leaves, stored.pickle and pickle_of(value))
+    if stored.pickle is not None:
+        hold_if_bare(obj, value, leaves)
+    return obj
+
+
+def hold_if_bare(obj: Any, value: Mapping, leaves: list[Array]) -> None:
+    """Make a table hold its value, unless one of the arrays that it was just built from does. It empties `leaves`."""
+    if not ADAPTERS[type(obj)].is_tabular:
+        return
+    # The libraries drop, or make again, the buffers that have no rows or only nulls.
+    used = [weakref.ref(leaf) for leaf in leaves if leaf.size]
+    leaves.clear()
+    if not len(obj) or all(reference() is None for reference in used):
+        _held[id(obj)] = weakref.ref(obj, functools.partial(_held.pop, id(obj))), value
+
+
+def held_by(obj: object) -> Mapping | None:
+    """The value that this table holds itself."""
+    return _held.get(id(obj), (None, None))[1]
 
 
 def arrays_in(obj: object) -> list[Array]:
@@ -42,6 +67,8 @@ def arrays_in(obj: object) -> list[Array]:
 
 def value_of(obj: object) -> Mapping:
     """The stored value that `obj` belongs to."""
+    if (held := held_by(obj)) is not None:
+        return held
     located = [place for place in map(places.locate, arrays_in(obj)) if place is not None]
     found = {place.value.id: place.value for place in located}
     if not found:
