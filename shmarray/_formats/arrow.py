@@ -15,13 +15,24 @@ from shmarray._os import memory
 
 MAGIC = b"\xff\xff\xff\xff"
 _PREFIX = struct.Struct("<4sI")
+_FARTHEST_ROOT = 256
 
 
 def holds_table(source: Source) -> bool:
     """Whether its first message is a schema, with which a stream of record batches begins."""
-    pyarrow, length = extras.require("pyarrow"), _PREFIX.unpack(source.read(0, _PREFIX.size))[1]
+    if source.size < _PREFIX.size:
+        return False
+    first, second = _PREFIX.unpack(source.read(0, _PREFIX.size))
+    if first == MAGIC:
+        end = _PREFIX.size + second
+    else:
+        # Before Arrow 0.15 it had no magic: a length that pads it to 8 bytes, and then the offset of its root.
+        end = len(first) + int.from_bytes(first, "little")
+        if end % 8 or end > source.size or not 0 < second < min(end, _FARTHEST_ROOT):
+            return False
+    pyarrow = extras.require("pyarrow")
     try:
-        return bool(pyarrow.ipc.read_message(source.read(0, _PREFIX.size + length)).type == "schema")
+        return bool(pyarrow.ipc.read_message(source.read(0, end)).type == "schema")
     except (pyarrow.ArrowException, OSError, EOFError):
         return False
 

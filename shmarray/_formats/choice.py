@@ -3,11 +3,11 @@
 import importlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from shmarray._errors import FormatError
-from shmarray._formats import arrow, dgl, feather, graphlearn, models, npy, npz, parquet, shmarray, tables, torch
+from shmarray._formats import arrow, dgl, feather, graphlearn, models, npy, npz, parquet, parts, shmarray, tables, torch
 from shmarray._formats.sources import Contents, Source
 
 _EXTENSIONS = {
@@ -60,7 +60,7 @@ def _read_by_content(source: Source) -> Any:
     start = source.read(0, min(source.size, 64))
     if torch.is_checkpoint(source):
         return torch.read(source)
-    if start.startswith(arrow.MAGIC) and arrow.holds_table(source):
+    if arrow.holds_table(source):
         return feather.read(source)
     for format, magic in _MAGICS.items():
         if start.startswith(magic):
@@ -83,27 +83,13 @@ def file_in(folder: str, format: str | None) -> str | None:
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     if format != "parquet" and (model := models.file_in(folder, format)) is not None:
         return model
-    is_parquet = format == "parquet" or (format is None and any(map(_is_parquet, _files_under(folder))))
+    is_parquet = format == "parquet" or (format is None and parts.are_in(folder))
     if not is_parquet:
         raise FormatError(
             f"it is a directory, and has no model's weights and no Parquet files, but {names[:4]}. "
             "Give the path of a regular file"
         )
     return None
-
-
-def _files_under(folder: str) -> Iterator[str]:
-    """The first few in each folder, where Hive's partitions are followed."""
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if "=" in name] or folders[:8] * (parent == folder)
-        yield from [os.path.join(parent, name) for name in sorted(files) if name[0] not in "._"][:8]
-
-
-def _is_parquet(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return file.read(len(parquet.MAGIC)) == parquet.MAGIC
 
 
 def _is_text(source: Source) -> bool:

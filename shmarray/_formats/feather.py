@@ -1,5 +1,6 @@
 """Arrow's IPC files, which are Feather's version 2; its IPC streams; and Feather's version 1."""
 
+import contextlib
 import functools
 import io
 import itertools
@@ -9,6 +10,7 @@ import numpy as np
 
 from shmarray import _extras as extras
 from shmarray._arrays import Array, layout
+from shmarray._errors import FormatError
 from shmarray._formats import tables, targets
 from shmarray._formats.sources import Contents, Request, Source
 
@@ -17,8 +19,7 @@ _COMPRESSED = "it is compressed or must be converted; save it uncompressed, as `
 
 
 def read(source: Source) -> Contents:
-    tables.check(request := source.request)
-    extras.require("pyarrow")
+    tables.prepare(request := source.request)
     if request.mode == "r+":
         request.refuse_mapping("a table cannot be changed in place, so writes would not reach it; use mode 'r'")
     if request.mode is None and request.framework == "polars" and source.read(0, 6) == MAGICS[0]:
@@ -52,7 +53,7 @@ def _load(data: Array, request: Request) -> Any:
             options = pyarrow.ipc.IpcReadOptions(included_fields=wanted)
             reader = pyarrow.ipc.open_file(pyarrow.py_buffer(data), options=options)
         (table := reader.read_all()).validate()
-        return tables.for_framework(table if columns is None else table.select(columns), request)
+        return tables.for_framework(tables.select(table, columns), request)
 
 
 def _load_with_polars(source: Source) -> Any:
@@ -79,7 +80,7 @@ def _map(request: Request, arrays: dict[str, Array]) -> Any:
                 request.refuse_mapping(_COMPRESSED)
             found.append(batch)
         table = extras.require("pyarrow").Table.from_batches(found, reader.schema)
-        return tables.for_framework(table if columns is None else table.select(columns), request)
+        return tables.for_framework(tables.select(table, columns), request)
 
 
 def _buffers(column: Any) -> list[Any]:
@@ -88,8 +89,14 @@ def _buffers(column: Any) -> list[Any]:
 
 def write(target: targets.Target, obj: Any) -> None:
     pyarrow = extras.require("pyarrow")
+    unreadable = pyarrow.BaseExtensionType, pyarrow.DictionaryType
     with tables.library_errors("a Feather file cannot hold this"):
-        # A file has one dictionary for each column.
-        table = tables.as_table(obj, "a Feather file").unify_dictionaries()
+        table = tables.with_room_for_categories(tables.as_table(obj, "a Feather file"))
+        # A file has one dictionary for each column. Arrow cannot join every kind, but its chunks may have the same.
+        for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+            if pyarrow.types.is_dictionary(field.type) and isinstance(field.type.value_type, unreadable):
+                raise FormatError(f"Arrow cannot read back the categories of {field.name!r}; save it as .shmarray")
+            with contextlib.suppress(pyarrow.ArrowNotImplementedError, pyarrow.ArrowInvalid):
+                table = table.set_column(number, field, column.unify_dictionaries())
         with pyarrow.ipc.new_file(pyarrow.PythonFile(target, "w"), table.schema) as writer:
             writer.write_table(table)

@@ -7,11 +7,12 @@ from typing import Any
 
 from shmarray import _extras as extras
 from shmarray._client import parallel, store as stores
-from shmarray._formats import tables, targets
+from shmarray._formats import parts, tables, targets
+from shmarray._formats.folders import Folder
 from shmarray._formats.sources import Contents, Request, Source
 from shmarray._pickling import sharing
 
-MAGIC = b"PAR1"
+MAGIC = parts.MAGIC
 # Each thread decodes its share of a table in about so many pieces, and puts each in the store before it reads the next.
 _PIECES = 24
 _SMALLEST_PIECE = 8 << 20
@@ -31,7 +32,7 @@ def read_folder(path: str, request: Request) -> Contents:
 
 def _check(request: Request) -> None:
     request.refuse_mapping("Parquet is encoded and compressed; load it, and save it as .feather, which can be")
-    tables.check(request)
+    tables.prepare(request)
 
 
 def _read_file(source: Source) -> Any:
@@ -40,15 +41,19 @@ def _read_file(source: Source) -> Any:
     # By a path, since the libraries' threads would call back into Python for a file object.
     path = f"/proc/self/fd/{source.fd}"
     with tables.reading(), pyarrow.OSFile(path) if is_plain else pyarrow.BufferReader(source.whole().data) as stream:
+        if request.framework == "polars":
+            # It writes types that pyarrow does not know.
+            polars, data = extras.require("polars"), path if is_plain else stream.read()
+            keys = None if request.keys is None else request.chosen(polars.read_parquet_schema(data))
+            return polars.read_parquet(data, columns=keys)
         file = parquet.ParquetFile(stream, buffer_size=_READ_BUFFER, pre_buffer=False)
         columns = tables.columns(request, file.schema_arrow)
-        if request.framework == "polars":
-            return extras.require("polars").read_parquet(path if is_plain else stream.read(), columns=columns)
         if request.framework == "pandas":
             return extras.require("pandas").read_parquet(stream, columns=columns)
         groups, rows = range(file.num_row_groups), file.metadata.num_rows
         if sum(file.metadata.row_group(group).total_byte_size for group in groups) + rows < _SMALLEST_PIECE:
-            return file.read(columns)
+            # As `read_table` and `iter_batches` give it.
+            return file.read(columns).replace_schema_metadata(file.schema_arrow.metadata)
 
         def read_group(group: int, step: int) -> Iterator[Any]:
             # A reader is for one thread.
@@ -63,20 +68,16 @@ def _read_file(source: Source) -> Any:
 
 
 def _read_folder(path: str, request: Request) -> Any:
-    pyarrow, parquet = extras.require("pyarrow"), extras.require("pyarrow.parquet")
+    pyarrow = extras.require("pyarrow")
     with tables.reading():
-        dataset = parquet.ParquetDataset(path)
-        columns = tables.columns(request, dataset.schema)
-        if request.framework == "pandas":
-            return extras.require("pandas").read_parquet(path, columns=columns)
-        if request.framework == "polars":
-            return extras.require("polars").read_parquet(
-                dataset.files, columns=columns, hive_partitioning=True, glob=False
-            )
-        groups = [group for part in dataset.fragments for group in part.split_by_row_group(schema=dataset.schema)]
-        counts = [group.row_groups[0].num_rows for group in groups]
-        pieces = _into_store(counts, lambda index, _: [groups[index].to_table(dataset.schema, columns)], request)
-        return pyarrow.concat_tables(pieces) if pieces else dataset.read(columns)
+        whole = Folder(parts.find(path), request)
+        if request.framework == "polars" and whole.is_uniform:
+            return whole.read_with_polars()
+        groups = [(part, group) for part in whole.parts for group in range(part.footer.num_row_groups)]
+        counts = [part.footer.row_group(group).num_rows for part, group in groups]
+        use_threads = len(groups) < pyarrow.cpu_count()
+        pieces = _into_store(counts, lambda index, _: [whole.read(*groups[index], use_threads)], request)
+        return whole.finish(pyarrow.concat_tables(pieces) if pieces else whole.schema.empty_table())
 
 
 def _into_store(counts: list[int], read: Callable[[int, int], Iterable[Any]], request: Request) -> list[Any]:
@@ -95,6 +96,11 @@ def _into_store(counts: list[int], read: Callable[[int, int], Iterable[Any]], re
     pieces: dict[int, list[Any]] = {run: [] for run in runs}
     done: list[tuple[int, int]] = []
 
+    def put(waiting: list[Any]) -> Any:
+        piece = pyarrow.concat_tables(waiting)
+        # A frame is made of copies, so its pieces would only take the store's room.
+        return piece if request.framework in tables.FRAMEWORKS else sharing.put(store, piece)[1]
+
     def read_run(run: int) -> None:
         waiting, size = [], 0
         for part in itertools.chain.from_iterable(read(group, step) for group in runs[run]):
@@ -102,13 +108,13 @@ def _into_store(counts: list[int], read: Callable[[int, int], Iterable[Any]], re
             size += part.get_total_buffer_size()
             del part
             if size >= _SMALLEST_PIECE:
-                pieces[run].append(piece := sharing.put(store, pyarrow.concat_tables(waiting))[1])
+                pieces[run].append(piece := put(waiting))
                 done.append((size, len(piece)))
                 waiting, size = [], 0
                 so_far, rows_so_far = map(sum, zip(*done, strict=True))
                 request.progress(so_far, so_far * rows // max(rows_so_far, 1))
         if size >= _SMALLEST_PIECE // 8:
-            waiting = [sharing.put(store, pyarrow.concat_tables(waiting))[1]]
+            waiting = [put(waiting)]
         pieces[run] += waiting
 
     parallel.for_each(read_run, list(runs), threads)

@@ -30,26 +30,70 @@ def library_errors(problem: str) -> Iterator[None]:
         raise FormatError(f"{problem}: {str(error).strip()[:500]}") from None
 
 
-def reading() -> contextlib.AbstractContextManager[None]:
-    return library_errors("it is cut short or damaged, or its reader refuses it")
+def reading(what: str = "it") -> contextlib.AbstractContextManager[None]:
+    return library_errors(f"{what} is cut short or damaged, or its reader refuses it")
 
 
-def check(request: Request) -> None:
+def prepare(request: Request) -> None:
     if request.framework == "torch" or request.device is not None:
         raise FormatError("it holds a table, which loads only on the host and not as tensors")
+    pyarrow = extras.require("pyarrow")
+    if request.framework == "pandas":
+        # This makes pandas register its types. Until then Arrow reads a period as a number.
+        pyarrow.array(extras.require("pandas").array([], "period[D]"))
 
 
 def columns(request: Request, schema: Any) -> list[str] | None:
-    return None if request.keys is None else request.chosen(schema.names)
+    """Those to read, or None for all. A pandas frame keeps its index."""
+    if request.keys is None:
+        return None
+    index = stored_index(schema) if request.framework == "pandas" else []
+    return list(dict.fromkeys(request.chosen(schema.names) + index))
+
+
+def stored_index(schema: Any) -> list[str]:
+    """The columns that pandas has written for its index. A range has none."""
+    return [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in schema.names]
+
+
+def select(table: Any, names: list[str] | None) -> Any:
+    """Several columns may have one name."""
+    if names is None:
+        return table
+    return table.select([index for name in names for index in table.schema.get_all_field_indices(name)])
 
 
 def for_framework(table: Any, request: Request) -> Any:
     if request.framework == "polars":
         return extras.require("polars").from_arrow(table, rechunk=False)
-    if request.framework == "pandas":
-        pandas = extras.require("pandas")
-        # NumPy's columns would be copies.
-        return table.to_pandas(types_mapper=pandas.ArrowDtype if request.mode is not None else None)
+    if request.framework != "pandas":
+        return table
+    if request.mode is None:
+        return with_room_for_categories(table).to_pandas()
+    # NumPy's columns would be copies. But an index of Arrow's is no DatetimeIndex or PeriodIndex.
+    index = stored_index(table.schema)
+    frame = table.drop_columns(index).to_pandas(types_mapper=_mapped_dtype)
+    if index:
+        frame.index = with_room_for_categories(table.select(index)).to_pandas().index
+    return frame
+
+
+def _mapped_dtype(kind: Any) -> Any:
+    """None for pandas' own types, such as periods, which would otherwise show as numbers."""
+    is_own = getattr(kind, "extension_name", "").startswith("pandas.")
+    return None if is_own else extras.require("pandas").ArrowDtype(kind)
+
+
+def with_room_for_categories(table: Any) -> Any:
+    """The chunks of a column may together have more categories than the type of its indices can count."""
+    pyarrow = extras.require("pyarrow")
+    for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+        if pyarrow.types.is_dictionary(kind := field.type) and kind.bit_width < 32 and column.num_chunks > 1:
+            categories = pyarrow.chunked_array([chunk.dictionary for chunk in column.chunks])
+            limit = np.iinfo(kind.index_type.to_pandas_dtype()).max
+            if len(categories) > limit and len(categories.unique()) > limit:
+                wide = pyarrow.dictionary(pyarrow.int32(), kind.value_type, kind.ordered)
+                table = table.set_column(number, field.with_type(wide), column.cast(wide))
     return table
 
 

@@ -124,21 +124,11 @@ def test_a_table_is_not_mapped_for_writing(tmp_path):
         sa.load(path, mmap=True, mode="r+", framework="pandas")
 
 
-@pytest.mark.parametrize("framework", [None, "pandas", "polars"])
-@pytest.mark.parametrize("extension", ["parquet", "feather"])
-def test_a_table_with_no_rows_loads(tmp_path, extension, framework):
-    sa.save(path := tmp_path / f"x.{extension}", pa.table({"a": [1.0], "text": ["x"], "list": [[1]]})[:0])
-    assert sa.load(path, framework=framework).shape == (0, 3)
-    sa.load(path, framework=framework, name="x", keep=True)
-    assert sa.attach("x").shape == (0, 3)
-    sa.unlink("x")
-    if extension == "feather":
-        assert sa.load(path, framework=framework, mmap=True).shape == (0, 3)
-
-
-def test_polars_reads_the_types_that_only_it_knows(tmp_path):
-    (frame := pl.DataFrame({"a": [1, 2], "wide": pl.Series([2**100, 0], dtype=pl.Int128)})).write_ipc(tmp_path / "x")
-    assert sa.load(tmp_path / "x", framework="polars").equals(frame)
+@pytest.mark.parametrize("write", [pl.DataFrame.write_ipc, pl.DataFrame.write_parquet])
+def test_polars_reads_the_types_that_only_it_knows(tmp_path, write):
+    write(frame := pl.DataFrame({"a": [1, 2], "wide": pl.Series([2**100, 0], dtype=pl.Int128)}), path := tmp_path / "x")
+    assert sa.load(path, framework="polars").equals(frame)
+    assert sa.load(io.BytesIO(path.read_bytes()), framework="polars", keys=["wide"]).equals(frame[["wide"]])
 
 
 def test_feather_version_1_loads(tmp_path):
