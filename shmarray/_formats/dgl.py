@@ -1,4 +1,4 @@
-"""DGL's files: one array, or the dict that `save_tensors` writes. See docs/files.md."""
+"""DGL's files: one array, or the dict that `save_tensors` writes. See docs/format.md."""
 
 import struct
 from collections.abc import Mapping

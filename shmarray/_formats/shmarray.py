@@ -1,4 +1,4 @@
-"""Our own files, which hold any object. docs/shmarray-files.md describes the format."""
+"""Our own files, which hold any object. docs/format.md describes the format."""
 
 import collections
 import functools
