@@ -1,14 +1,15 @@
 """The docs' examples run."""
 
-import contextlib
 import re
+import signal
 import sys
 
 import pytest
 
+from tests.equivalents import ON_THE_HOST, check_equivalents
 from tests.support import ROOT, START_METHODS, default_start_method, run
 
-EQUIVALENTS = (ROOT / "docs" / "equivalents.md").read_text()
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_blocks(text):
@@ -16,10 +17,10 @@ def code_blocks(text):
 
 
 BLOCKS = {
-    f"{page.name}-{number}": block
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    for number, block in enumerate(code_blocks(page.read_text()), 1)
+    f"{page.name}-{number}": block for page in PAGES for number, block in enumerate(code_blocks(page.read_text()), 1)
 }
+# It starts no process and is slow to import torch, so only its own test runs it.
+CHECKPOINT_RECIPE = BLOCKS.pop("checkpoints.md-1")
 
 
 @pytest.mark.parametrize("method", START_METHODS)
@@ -33,20 +34,30 @@ def test_every_code_block_runs(tmp_path, block, method):
         run(sys.executable, "-X", "dev", script, cwd=tmp_path)
 
 
-def test_every_row_of_the_equivalents_is_true():
-    check_equivalents("Member", at_least=60)
+def test_the_checkpoint_recipe_resumes_exactly(tmp_path):
+    torch = pytest.importorskip("torch")
+    recipe = CHECKPOINT_RECIPE
+    (whole := tmp_path / "whole").mkdir()
+    run(sys.executable, "-c", recipe, cwd=whole)
+    # These lines continue the recipe's loop.
+    killed = run(sys.executable, "-c", f"{recipe}    if step == 50: os.kill(os.getpid(), 9)", cwd=tmp_path, check=False)
+    assert killed.returncode == -signal.SIGKILL
+    resumed = run(sys.executable, "-c", f"{recipe}    print(step)", cwd=tmp_path)
+    assert resumed.stdout.split() == [str(step) for step in range(41, 101)]
+    expected, actual = (torch.load(folder / "checkpoint.pt") for folder in (whole, tmp_path))
+    assert actual["scheduler"] == expected["scheduler"]
+    torch.testing.assert_close(actual["model"], expected["model"], rtol=0, atol=0)
 
 
-def check_equivalents(heading, at_least, busy_stream=None):
-    tables = [table for table in EQUIVALENTS.split("\n\n") if table.startswith(f"| {heading} |")]
-    rows = [line.split(" | ") for table in tables for line in table.splitlines()[2:]]
-    assert len(rows) >= at_least
-    for member, example, *_ in rows:
-        namespace = {}
-        exec(code_blocks(EQUIVALENTS)[0], namespace)
-        with busy_stream() if "busy" in example else contextlib.nullcontext() as namespace["busy"]:
-            assert eval(example.strip("`"), namespace), member
-        namespace.clear()
+def test_every_equivalent_is_true():
+    check_equivalents(ON_THE_HOST)
+
+
+def test_every_public_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    in_code = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", text)))))
+    paths = re.findall(r"^[\w.]+", (ROOT / "tests" / "surface.txt").read_text(), re.MULTILINE)
+    assert paths and [path for path in paths if path.rpartition(".")[2] not in in_code] == []
 
 
 def test_every_link_leads_somewhere():

@@ -18,6 +18,7 @@ from shmarray._gpu.driver import call, using
 from shmarray._gpu.handles import close_classic, open_classic
 from tests.cuda import gpu
 from tests.cuda.gpu import host, new_peer, new_stream, queue_copy, queue_fill, setting, stalled, used_bytes
+from tests.equivalents import WITH_A_GPU, check_equivalents
 from tests.support import (
     MIB,
     ROOT,
@@ -32,7 +33,7 @@ from tests.support import (
     stop_daemon,
     wait_until,
 )
-from tests.test_docs import check_equivalents, code_blocks
+from tests.test_docs import code_blocks
 
 KINDS = pytest.mark.parametrize("make", ["empty", "cuda.empty_ipc"])
 
@@ -328,7 +329,7 @@ def test_the_docs_examples_hold_with_a_gpu():
     (example,) = code_blocks((ROOT / "docs" / "gpu.md").read_text())
     assert python(f"{example}print(same.device.id)") == "0"
     pytest.importorskip("scipy")
-    check_equivalents("Member with a GPU", at_least=6, busy_stream=busy_stream)
+    check_equivalents(WITH_A_GPU, busy_stream)
 
 
 def test_a_queue_carries_gpu_arrays():
