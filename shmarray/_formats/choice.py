@@ -1,5 +1,7 @@
 """Which format a file has, or is to have."""
 
+import fnmatch
+import functools
 import importlib
 import os
 import re
@@ -78,18 +80,27 @@ def _read_by_content(source: Source) -> Any:
     raise FormatError(f"it is cut short, or none of {', '.join(_FORMATS)}: it begins with {start[:16]!r}")
 
 
-def file_in(folder: str, format: str | None) -> str | None:
+def file_in(folder: str, format: str | None, framework: str | None) -> str | None:
     """The file that stands for a model's folder. None if it is a folder of Parquet files."""
+    if format == "parquet":
+        return None
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    if format != "parquet" and (model := models.file_in(folder, format)) is not None:
+    has_parts = functools.cache(lambda: format is None and parts.are_in(folder))
+    if framework in tables.FRAMEWORKS and has_parts():
+        return None
+    if (model := models.main_file_in(folder, names, format)) is not None:
         return model
-    is_parquet = format == "parquet" or (format is None and parts.are_in(folder))
-    if not is_parquet:
+    # A trainer may log to Parquet files beside an adapter.
+    if "adapter_config.json" not in names and has_parts():
+        if weights := fnmatch.filter(names, "*.safetensors"):
+            raise FormatError(f"it has Parquet files and {weights[0]!r}; pass format='parquet', or give a file's path")
+        return None
+    if (model := models.only_file_in(folder, names, format)) is None:
         raise FormatError(
             f"it is a directory, and has no model's weights and no Parquet files, but {names[:4]}. "
             "Give the path of a regular file"
         )
-    return None
+    return model
 
 
 def _is_text(source: Source) -> bool:

@@ -60,10 +60,12 @@ def _load_with_polars(source: Source) -> Any:
     """It writes types that pyarrow does not know."""
     polars, file = extras.require("polars"), io.BytesIO(source.whole().data)
     with tables.reading():
-        keys = source.request.keys and source.request.chosen(polars.read_ipc_schema(file))
+        if source.request.keys is None:
+            return polars.read_ipc(file)
+        keys = source.request.chosen(names := list(polars.read_ipc_schema(file)))
         file.seek(0)
-        frame = polars.read_ipc(file, columns=keys or None)
-        return frame if keys is None else frame.select(keys)
+        frame = polars.read_ipc(file, columns=tables.positions(keys, names) or None)
+        return polars.DataFrame([frame.get_column(key) for key in keys])
 
 
 def _map(request: Request, arrays: dict[str, Array]) -> Any:

@@ -29,6 +29,8 @@ class Folder:
         _require_one_table(parts)
         first = parts[0].schema.remove_metadata()
         self.is_uniform = all(first.equals(part.schema.remove_metadata(), check_metadata=True) for part in parts)
+        if not self.is_uniform and (odd := next((part for part in parts if part.footer is None), None)):
+            raise FormatError(f"its parts' columns differ, and {odd.name!r} has a type that pyarrow cannot unify")
         # A column that the files have too, as polars writes it, has its true type there.
         keys = [key for key in dict.fromkeys(key for part in parts for key in part.partitions) if key not in homes]
         outline = pyarrow.schema([(name, pyarrow.null()) for name in [*homes, *keys]], notes.metadata())
@@ -104,11 +106,13 @@ class Folder:
         pyarrow, polars = extras.require("pyarrow"), extras.require("polars")
         columns, paths = {}, [part.path for part in self.parts]
         if names := [name for name in self.schema.names if name not in self._partitions]:
-            columns = polars.read_parquet(paths, columns=names, hive_partitioning=False, glob=False).to_dict()
+            wanted = tables.positions(names, self.parts[0].schema.names)
+            frame = polars.read_parquet(paths, columns=wanted, hive_partitioning=False, glob=False)
+            columns = {column.name: column for column in frame.get_columns()}
         for name, (values, places) in self._partitions.items():
             indices = pyarrow.array([places.get(part.partitions.get(name)) for part in self.parts], pyarrow.int32())
             of_parts = polars.from_arrow(values.take(indices))
-            runs = [of_parts.new_from_index(index, part.footer.num_rows) for index, part in enumerate(self.parts)]
+            runs = [of_parts.new_from_index(index, part.rows) for index, part in enumerate(self.parts)]
             columns[name] = polars.concat(runs, rechunk=False)
         return polars.DataFrame({name: columns[name] for name in self.schema.names})
 
@@ -116,6 +120,8 @@ class Folder:
 def _require_one_table(parts: list[Part]) -> None:
     names = set(parts[0].schema.names)
     for part in parts:
+        if len(set(part.schema.names)) < len(part.schema):
+            raise FormatError(f"its part {part.name!r} has two columns of one name; give a file's path")
         if names and len(part.schema) and names.isdisjoint(part.schema.names):
             raise FormatError(
                 f"{parts[0].name!r} and {part.name!r} have no column in common, so they are not parts of one table; "

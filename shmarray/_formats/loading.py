@@ -83,7 +83,8 @@ def load_as(file: Any, naming: Naming, version: str | None, format: str | None, 
     try:
         with contextlib.ExitStack() as stack:
             if path is not None and not hasattr(file, "read") and os.path.isdir(path):
-                file = choice.file_in(path, format)
+                file = choice.file_in(path, format, request.framework)
+                path = file or path
             if file is None and path is not None:
                 obj = _build(store, contents := parquet.read_folder(path, request), request)
             else:

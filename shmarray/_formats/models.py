@@ -27,6 +27,7 @@ _MAIN_FILES = {
     "diffusion_pytorch_model.bin": "torch",
 }
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx)(\.index(\.\w+)?\.json)?")
+_SUFFIXES = {"safetensors": re.compile(r"\.safetensors\b"), "torch": re.compile(r"\.(bin|pt|pth|ckpt)\b")}
 # What a trainer saves beside the weights.
 _NO_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state).*")
 _SHARD = re.compile(r"-\d+-of-\d+")
@@ -40,23 +41,29 @@ class _Config(msgspec.Struct):
     transformers_weights: str | None = None
 
 
-def file_in(folder: str, format: str | None) -> str | None:
-    """The path of the model's weights or of their index. None if the folder has no weights."""
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+def main_file_in(folder: str, names: list[str], format: str | None) -> str | None:
+    """The path of the weights or the index that transformers would take."""
     if "config.json" in names and (named := _named_in_config(folder)) is not None:
         return _inside(folder, named)
     for name, its_format in _MAIN_FILES.items():
         if name in names and format in (None, its_format):
             return os.path.join(folder, name)
+    return None
+
+
+def only_file_in(folder: str, names: list[str], format: str | None) -> str | None:
+    """One model under another name, such as an adapter. None if the folder has no weights."""
     weights = [name for name in names if _WEIGHTS.fullmatch(name) and not _NO_WEIGHTS.fullmatch(name)]
-    ours = fnmatch.filter(weights, "*.safetensors*")
-    # One model under another name, such as an adapter, with its shards and its copies in other formats.
+    # It may have shards, and copies in other formats.
     if len({_SHARD.sub("", name).partition(".")[0] for name in weights}) == 1:
+        patterns = [pattern for its_format, pattern in _SUFFIXES.items() if format in (None, its_format)]
+        ours = next(filter(None, (list(filter(pattern.search, weights)) for pattern in patterns)), [])
         for found in (fnmatch.filter(ours, "*.json"), ours):
             if len(found) == 1 and not _SHARD.search(found[0]):
                 return os.path.join(folder, found[0])
-    if ours:
-        raise FormatError(f"it has {', '.join(map(repr, weights[:4]))}, and no one index or model; give a file's path")
+    if weights:
+        what = "index or model" + (f" of the format {format!r}" if format else "")
+        raise FormatError(f"it has {', '.join(map(repr, weights[:4]))}, and no one {what}; give a file's path")
     return None
 
 

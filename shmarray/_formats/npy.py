@@ -14,6 +14,7 @@ from shmarray._client.backings import user_file
 from shmarray._errors import FormatError
 from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source
+from shmarray._pickling import adapters
 
 MAGIC = np.lib.format.MAGIC_PREFIX
 _LENGTHS = {1: struct.Struct("<H"), 2: struct.Struct("<I"), 3: struct.Struct("<I")}
@@ -66,6 +67,8 @@ def read(source: Source) -> Contents:
 
 def is_mapping_of(path: str, obj: object) -> bool:
     """Whether `obj` is all of the array in that file, mapped so that writes go there."""
+    if adapters.is_tensor(obj):
+        obj = targets.one_array(obj, "a .npy file")
     if type(obj) is not np.ndarray or (place := places.locate(obj)) is None or place.memory.mode != "r+":
         return False
     if (record := place.memory.descriptor.file) is None or not user_file.is_at(path, record):

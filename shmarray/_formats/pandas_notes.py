@@ -18,7 +18,9 @@ class PandasNotes:
         self._metadata, parse = parts[0].schema.metadata or {}, functools.cache(json.loads)
         self._of = {part: parse((part.schema.metadata or {}).get(_KEY, "{}")) for part in parts}
         distinct = list({id(notes): notes for notes in self._of.values() if notes}.values())
-        self._first = distinct[0] if distinct else {}
+        # The labels of `DataFrame()` are a range, which the other parts' labels are not.
+        empty = distinct[0] | {"column_indexes": []} if distinct else {}
+        self._first = next((notes for notes in distinct if notes.get("columns")), empty)
         self.columns: dict[str, dict[str, Any]] = {}
         for notes in distinct:
             self.columns |= {name: each for name, each in _columns_in(notes).items() if name not in self.columns}
@@ -32,9 +34,7 @@ class PandasNotes:
     def range_of(self, part: Part) -> range | None:
         """Its index, if that is a range. pandas gives each partition the range of the whole frame, which is not."""
         match self._of[part].get("index_columns"):
-            case [{"start": start, "stop": stop, "step": step}] if (
-                len(range(start, stop, step)) == part.footer.num_rows
-            ):
+            case [{"start": start, "stop": stop, "step": step}] if len(range(start, stop, step)) == part.rows:
                 return range(start, stop, step)
         return None
 
@@ -79,11 +79,8 @@ class PandasNotes:
 
     def _with(self, columns: dict[str, dict[str, Any]]) -> dict[bytes, bytes]:
         notes = self._first | {"index_columns": self.index, "columns": list(columns.values())}
-        return (
-            self._metadata
-            if notes == self._first and _KEY in self._metadata
-            else self._metadata | {_KEY: json.dumps(notes).encode()}
-        )
+        is_same = notes == next(iter(self._of.values()))
+        return self._metadata if is_same else self._metadata | {_KEY: json.dumps(notes).encode()}
 
 
 def _columns_in(notes: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -44,33 +44,42 @@ def _read_file(source: Source) -> Any:
         if request.framework == "polars":
             # It writes types that pyarrow does not know.
             polars, data = extras.require("polars"), path if is_plain else stream.read()
-            keys = None if request.keys is None else request.chosen(polars.read_parquet_schema(data))
-            return polars.read_parquet(data, columns=keys)
+            if request.keys is None:
+                return polars.read_parquet(data)
+            names = list(polars.read_parquet_schema(data))
+            return polars.read_parquet(data, columns=tables.positions(request.chosen(names), names))
         file = parquet.ParquetFile(stream, buffer_size=_READ_BUFFER, pre_buffer=False)
         columns = tables.columns(request, file.schema_arrow)
-        if request.framework == "pandas":
+        if request.framework == "pandas" and tables.mended_labels(file.schema_arrow) is None:
             return extras.require("pandas").read_parquet(stream, columns=columns)
+
+        def chosen(table: Any) -> Any:
+            # For the name "a.b", the reader also gives the field b of a struct a.
+            return tables.select(table, columns)
+
+        if request.framework == "pandas":
+            return tables.for_framework(chosen(file.read(columns)), request)
         groups, rows = range(file.num_row_groups), file.metadata.num_rows
         if sum(file.metadata.row_group(group).total_byte_size for group in groups) + rows < _SMALLEST_PIECE:
             # As `read_table` and `iter_batches` give it.
-            return file.read(columns).replace_schema_metadata(file.schema_arrow.metadata)
+            return chosen(file.read(columns)).replace_schema_metadata(file.schema_arrow.metadata)
 
         def read_group(group: int, step: int) -> Iterator[Any]:
             # A reader is for one thread.
             own = parquet.ParquetFile(stream, metadata=file.metadata, buffer_size=_READ_BUFFER, pre_buffer=False)
             # Each of Arrow's own threads would keep memory that it has freed, so they only fill in for ours.
             batches = own.iter_batches(step, [group], columns, len(groups) < pyarrow.cpu_count())
-            return (pyarrow.Table.from_batches([batch]) for batch in batches)
+            return (chosen(pyarrow.Table.from_batches([batch])) for batch in batches)
 
         counts = [file.metadata.row_group(group).num_rows for group in groups]
         pieces = _into_store(counts, read_group, request)
-        return pyarrow.concat_tables(pieces) if pieces else file.read(columns)
+        return pyarrow.concat_tables(pieces) if pieces else chosen(file.read(columns))
 
 
 def _read_folder(path: str, request: Request) -> Any:
     pyarrow = extras.require("pyarrow")
     with tables.reading():
-        whole = Folder(parts.find(path), request)
+        whole = Folder(parts.find(path, for_polars=request.framework == "polars"), request)
         if request.framework == "polars" and whole.is_uniform:
             return whole.read_with_polars()
         groups = [(part, group) for part in whole.parts for group in range(part.footer.num_row_groups)]

@@ -25,8 +25,10 @@ class Part:
     path: str
     # Its path inside the folder, for messages.
     name: str
+    # None if only polars can read it. Its schema then has polars' types as text, in the fields' metadata.
     footer: Any
     schema: Any
+    rows: int
     # The text of each of Hive's `key=value` folders above it, or None for a null.
     partitions: dict[str, str | None]
 
@@ -49,14 +51,14 @@ def are_in(folder: str) -> bool:
     return False
 
 
-def find(folder: str) -> list[Part]:
+def find(folder: str, *, for_polars: bool) -> list[Part]:
     for pattern, kind in _LOGS.items():
         if glob.glob(pattern, root_dir=folder):
             raise FormatError(
                 f"it is {kind} table, and only its log tells which files are current. "
                 "Read it with that format's library, and `share` the result"
             )
-    if not (found := [_part(folder, name) for name in _names_under(folder, "", ())]):
+    if not (found := [_part(folder, name, for_polars) for name in _names_under(folder, "", ())]):
         raise FormatError("it has no Parquet files")
     return found
 
@@ -85,8 +87,8 @@ def _names_under(root: str, inside: str, above: tuple[int, ...]) -> Iterator[str
 
 
 def _in_order(names: list[str]) -> list[str]:
-    # Names of one length are padded already, and their numbers may be hexadecimal, as polars' are.
-    if len(set(map(len, names))) == 1:
+    # Names of one pattern are padded already, and their numbers may be hexadecimal, as polars' are.
+    if len({re.sub(r"[0-9a-f]", "0", name) for name in names}) == 1:
         return sorted(names)
     return sorted(names, key=lambda name: (re.sub(r"[0-9]+", lambda number: number[0].zfill(40), name), name))
 
@@ -99,12 +101,25 @@ def _is_part(root: str, name: str) -> bool:
     return bool(is_named) or start.startswith((MAGIC, b"PARE"))
 
 
-def _part(folder: str, name: str) -> Part:
+def _part(folder: str, name: str, for_polars: bool) -> Part:
     pairs = (level.split("=", 1) for level in name.split(os.sep)[:-1] if "=" in level[1:])
     partitions = {_unquoted(key): None if text == _NULL else _unquoted(text) for key, text in pairs}
-    path = os.path.join(folder, name)
-    with tables.reading(f"its part {name!r}"), extras.require("pyarrow.parquet").ParquetFile(path) as file:
-        return Part(path, name, file.metadata, file.schema_arrow, partitions)
+    path, pyarrow = os.path.join(folder, name), extras.require("pyarrow")
+    with tables.reading(f"its part {name!r}"):
+        try:
+            with extras.require("pyarrow.parquet").ParquetFile(path) as file:
+                return Part(path, name, file.metadata, file.schema_arrow, file.metadata.num_rows, partitions)
+        except pyarrow.ArrowNotImplementedError:
+            if not for_polars:
+                raise
+        # polars writes types that pyarrow does not know, such as Int128.
+        polars = extras.require("polars")
+        scan = polars.scan_parquet(path, hive_partitioning=False, glob=False)
+        types = scan.collect_schema().items()
+        schema = pyarrow.schema(
+            pyarrow.field(key, pyarrow.null(), metadata={"polars": str(kind)}) for key, kind in types
+        )
+        return Part(path, name, None, schema, scan.select(polars.len()).collect().item(), partitions)
 
 
 def _unquoted(text: str) -> str:

@@ -1,6 +1,7 @@
 """What Parquet and Feather have in common."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -63,11 +64,19 @@ def select(table: Any, names: list[str] | None) -> Any:
     return table.select([index for name in names for index in table.schema.get_all_field_indices(name)])
 
 
+def positions(chosen: list[str], names: list[str]) -> list[int]:
+    """For polars, which takes a name such as `*` for a pattern."""
+    places = {name: index for index, name in enumerate(names)}
+    return [places[name] for name in chosen]
+
+
 def for_framework(table: Any, request: Request) -> Any:
     if request.framework == "polars":
         return extras.require("polars").from_arrow(table, rechunk=False)
     if request.framework != "pandas":
         return table
+    if (metadata := mended_labels(table.schema)) is not None:
+        table = table.replace_schema_metadata(metadata)
     if request.mode is None:
         return with_room_for_categories(table).to_pandas()
     # NumPy's columns would be copies. But an index of Arrow's is no DatetimeIndex or PeriodIndex.
@@ -76,6 +85,15 @@ def for_framework(table: Any, request: Request) -> Any:
     if index:
         frame.index = with_room_for_categories(table.select(index)).to_pandas().index
     return frame
+
+
+def mended_labels(schema: Any) -> dict[bytes, bytes] | None:
+    """pyarrow fails on its own notes for labels that are periods or durations, but can convert them from text."""
+    notes = schema.pandas_metadata or {}
+    odd = [level for level in notes.get("column_indexes", ()) if level.get("pandas_type") in ("period", "timedelta64")]
+    for level in odd:
+        level["pandas_type"] = "unicode"
+    return schema.metadata | {b"pandas": json.dumps(notes).encode()} if odd else None
 
 
 def _mapped_dtype(kind: Any) -> Any:

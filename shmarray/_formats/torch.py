@@ -51,6 +51,8 @@ def load(source: Source) -> Any:
             options = {"weights_only": not request.allow_pickle, "mmap": is_plain and _is_stored(source)}
             obj = request.select(extras.require("torch").load(file, map_location="cpu", **options))
         except pickle.UnpicklingError as error:
+            if not is_checkpoint(source):
+                raise FormatError("it is no torch checkpoint; leave out `format`") from None
             if request.allow_pickle:
                 raise
             found = re.search(r"GLOBAL (\S+)", str(error))

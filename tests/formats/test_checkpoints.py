@@ -249,3 +249,27 @@ def test_keys_can_leave_out_a_tensor_of_an_unknown_type(tmp_path):
     assert sa.load(path, keys=["plain"])["plain"] == sa.load(index)["plain"] == 7
     with pytest.raises(sa.FormatError, match="'packed' has the type 'F4'"):
         sa.load(path)
+
+
+def test_the_only_model_in_a_folder_may_be_a_checkpoint(tmp_path):
+    for name in ("adapter_model.bin", "training_args.bin"):
+        torch.save({name: torch.ones(1)}, tmp_path / name)
+    assert list(sa.load(tmp_path)) == ["adapter_model.bin"]
+    sa.save(tmp_path / "adapter_model.safetensors", {"w": np.ones(1)})
+    assert (list(sa.load(tmp_path)), list(sa.load(tmp_path, format="torch"))) == (["w"], ["adapter_model.bin"])
+    (tmp_path / "pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(sa.FormatError, match="pytorch_model.bin': it is a Git LFS pointer"):
+        sa.load(tmp_path)
+
+
+def test_another_format_is_not_blamed_on_weights_only(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.ones(1))
+    with pytest.raises(sa.FormatError, match="no torch checkpoint"):
+        sa.load(path, format="torch")
+
+
+def test_saving_a_tensor_onto_its_own_file_loses_no_later_write(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.zeros(2))
+    sa.save(path, tensor := sa.load(path, mmap=True, mode="r+", framework="torch"))
+    tensor[0] = 5
+    assert np.load(path)[0] == 5

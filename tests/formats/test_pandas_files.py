@@ -51,3 +51,11 @@ def test_periods_and_intervals_are_no_numbers_even_in_a_new_process(tmp_path):
 def test_categories_that_arrow_could_not_read_back_are_not_saved(tmp_path):
     with pytest.raises(sa.FormatError, match="categories of 'bin'"):
         sa.save(tmp_path / "x.feather", pd.DataFrame({"bin": pd.cut([1, 7], [0, 5, 10])}))
+
+
+@pytest.mark.parametrize("labels", ["periods", "durations", "levels"])
+def test_labels_that_pandas_cannot_read_back(tmp_path, labels):
+    frame = pd.DataFrame([[1, 2, 3]], [7], INDEXES[labels])
+    sa.save(tmp_path / "x.feather", frame), sa.save(tmp_path / "x.parquet", frame)
+    for file, mmap in [("x.feather", True), ("x.feather", False), ("x.parquet", False), ("", False)]:
+        pd.testing.assert_frame_equal(sa.load(tmp_path / file, framework="pandas", mmap=mmap).astype("int64"), frame)

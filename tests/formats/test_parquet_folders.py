@@ -175,3 +175,50 @@ def test_a_folder_with_no_rows_has_its_columns(tmp_path, load):
     (tmp_path / "k=1").mkdir()
     pq.ParquetWriter(tmp_path / "k=1" / "0.parquet", pa.schema({"n": pa.int8()})).close()
     assert load(tmp_path, name="x") == {"n": [], "k": []}
+
+
+def test_names_of_one_length_with_two_numbers_come_in_numeric_order(tmp_path):
+    for n, name in enumerate(["1-10", "2-11", "10-1"]):
+        pq.write_table(pa.table({"n": [n]}), tmp_path / f"part-{name}.parquet")
+    assert sa.load(tmp_path)["n"].to_pylist() == [0, 1, 2]
+
+
+def test_a_type_that_only_polars_knows(tmp_path):
+    frame = pl.DataFrame({"n": pl.Series([1, 2, 2**100], dtype=pl.Int128), "k": [1, 1, 2]})
+    for (k,), part in frame.partition_by("k", as_dict=True, include_key=False).items():
+        part.write_parquet(tmp_path / f"k={k}" / "0.parquet", mkdir=True)
+    assert sa.load(tmp_path, framework="polars").equals(frame)
+    pl.DataFrame({"n": [3]}).write_parquet(tmp_path / "more.parquet")
+    with pytest.raises(sa.FormatError, match="columns differ, and 'k=1/0.parquet' has a type"):
+        sa.load(tmp_path, framework="polars")
+
+
+@pytest.mark.parametrize("file", ["x.parquet", "x.feather", ""])
+def test_a_column_name_is_no_pattern_and_no_path(tmp_path, load, file):
+    data = {"a.b": [1], "*": [2], "^x.*$": [3], "a": [{"b": 4, "c": 5}]}
+    sa.save(tmp_path / (file or "0.parquet"), pa.table(data))
+    assert load(tmp_path / file) == data
+    for keys in (["a.b"], ["^x.*$"], ["*", "a.b"]):
+        assert list(load(tmp_path / file, keys=keys).items()) == [(key, data[key]) for key in keys]
+
+
+def test_a_part_from_a_frame_with_no_columns(tmp_path, load):
+    write(tmp_path, {}, {"n": [1]}), pd.DataFrame().to_parquet(tmp_path / "part.0.parquet")
+    assert load(tmp_path) == {"n": [1]}
+    pd.DataFrame({"n": [2]}).to_parquet(tmp_path / "part.1.parquet")
+    assert load(tmp_path) == {"n": [2]}
+
+
+def test_two_columns_of_one_name_are_the_cause(tmp_path):
+    pq.write_table(pa.table([[1], [2]], names=["a", "a"]), tmp_path / "0.parquet")
+    with pytest.raises(sa.FormatError, match="'0.parquet' has two columns of one name"):
+        sa.load(tmp_path)
+
+
+def test_weights_beside_the_parts_are_not_taken_for_the_folder(tmp_path):
+    write(tmp_path, {"n": [0]}), sa.save(tmp_path / "adapter_model.safetensors", {"w": sa.ones(1)})
+    with pytest.raises(sa.FormatError, match="Parquet files and 'adapter_model.safetensors'"):
+        sa.load(tmp_path)
+    assert sa.load(tmp_path, format="parquet").shape == sa.load(tmp_path, framework="pandas").shape == (1, 1)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert list(sa.load(tmp_path)) == ["w"]
