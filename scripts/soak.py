@@ -31,6 +31,7 @@ from shmarray._client import store
 
 NAMES = [f"name/{index}" for index in range(24)]
 GPU_NAMES = [f"gpu/{index}" for index in range(4)]
+LARGEST_LETTER = 4096
 SIZES = [16, 16, 600, 4000, 9000, 20_000] * 4 + [300_000]
 HANG_SECONDS = 30
 # One kill in this many is that of the daemon, its keeper or its GPU worker.
@@ -72,7 +73,7 @@ class Worker:
         sender, number, array = message
         self.counters[CORRUPT] += number <= self.last_seen.get((stream, sender), 0)
         self.last_seen[stream, sender] = number
-        # A small one is a private copy, which the other operations have no use for.
+        # A large one lies in a slot, and holding it must keep that from being used again.
         (self.hold if sa.is_shared(array) else self.verify)(array)
 
     def put(self, _):
@@ -136,6 +137,9 @@ class Worker:
     def send(self, _):
         if self.held:
             message = ForkingPickler.dumps(self.rng.choice(self.held))
+            if len(message) > LARGEST_LETTER:
+                # An array from a stream is private, and so went by value.
+                return self.hold(pickle.loads(message))
             try:
                 self.mailbox[0].send(message, socket.MSG_DONTWAIT)
             except BlockingIOError:
@@ -143,7 +147,7 @@ class Worker:
 
     def receive(self, _):
         with contextlib.suppress(BlockingIOError):
-            self.hold(pickle.loads(self.mailbox[1].recv(4096, socket.MSG_DONTWAIT)))
+            self.hold(pickle.loads(self.mailbox[1].recv(LARGEST_LETTER, socket.MSG_DONTWAIT)))
 
     def lock(self, _):
         with sa.lock("the lock"):

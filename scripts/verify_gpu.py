@@ -15,7 +15,7 @@ NEEDED = ("numpy", "ml_dtypes", "msgspec", "psutil", "click", "pytest", "torch",
 # The seconds from the start by which each stage must be over.
 BASICS_END, TESTS_END, BENCHMARK_END = 90, 320, 465
 ONE_GPU = "not standin and not two_gpus"
-# The rows of "What has run" in docs/gpu.md, with their files in tests/cuda and their markers.
+# The rows of "What has run" in docs/gpu.md, with their files in tests/gpu and their markers.
 ROWS = {
     "Making and freeing arrays; waiting for the device": (["basics"], ONE_GPU),
     "Attaching and sending CuPy arrays, with both kinds of handle": (["arrays"], ONE_GPU),
@@ -76,7 +76,7 @@ class Job:
 
 def start_tests(files, markers):
     options = "-q", "-p", "no:cacheprovider", "-W", "ignore::pytest.PytestConfigWarning", "-m", markers
-    return Job("pytest", *options, *(f"tests/cuda/test_{file}.py" for file in files), *sys.argv[1:])
+    return Job("pytest", *options, *(f"tests/gpu/test_{file}.py" for file in files), *sys.argv[1:])
 
 
 def main():

@@ -20,6 +20,10 @@ class MismatchError(Error, ValueError):
 class StoreFullError(Error, MemoryError):
     """The store, the machine or this process has no room for the value."""
 
+    def __new__(cls, *arguments: object) -> "StoreFullError":
+        # Python refuses the inherited `MemoryError.__new__`, which tblib calls to unpickle. Dask brings tblib in.
+        return Exception.__new__(cls, *arguments)
+
 
 class WaitTimeoutError(Error, TimeoutError):
     """A wait reached its timeout."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from shmarray._api import NO_KEEP as _NO_KEEP, arguments as _arguments, finding as _finding
 from shmarray._client import attachment as _attachment, store as _stores, value_lock as _value_lock
-from shmarray._pickling import building as _building
+from shmarray._pickling import building as _building, values as _values
 
 if _TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
@@ -39,7 +39,9 @@ async def attach(name: str, *, mode: "Mode" = "r+", timeout: float | None = 0, n
     _arguments.check_mode(mode)
     seconds, store = _arguments.timeout_seconds(timeout), _stores.current()
     old = None if newer_than is None else _finding.id_of(newer_than)
-    if (found := await _attachment.await_name(store, name, mode, seconds and _time.monotonic() + seconds, old)) is None:
+    if (
+        found := await _values.attacher.await_name(store, name, mode, seconds and _time.monotonic() + seconds, old)
+    ) is None:
         raise _attachment.not_in_time(store, name, seconds, is_newer=bool(old))
     return await _building.rebuilt(found)
 

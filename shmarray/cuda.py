@@ -6,7 +6,7 @@ from shmarray._api import NO_KEEP as _NO_KEEP, constructors as _constructors
 from shmarray._arrays import places as _places
 from shmarray._errors import CudaError as _CudaError
 from shmarray._gpu import interface as _gpu
-from shmarray._pickling import adapters as _adapters
+from shmarray._interop import adapters as _adapters
 
 if _TYPE_CHECKING:
     from typing import Any
@@ -77,8 +77,8 @@ def ipc_handle(a: object) -> tuple[bytes, int]:
         (64, 4)
     """
     place = _places.locate(_adapters.array_of(a, "a"))
-    if place is None or place.memory.backing.device is None:
+    if place is None or place.memory.device is None:
         raise ValueError("only a shared GPU array has a handle; make one with `cuda.empty_ipc`")
-    if (handle := getattr(place.memory.backing, "classic_handle", None)) is None:
+    if (handle := place.memory.classic_handle) is None:
         raise _CudaError("this array is shared by descriptor and has no classic handle; make it with `cuda.empty_ipc`")
     return handle, place.offset

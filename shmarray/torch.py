@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 import numpy as _np
 
 from shmarray._arrays import memories as _memories
-from shmarray._interop import torch as _tensors
-from shmarray._pickling import adapters as _adapters
+from shmarray._interop import adapters as _adapters, torch as _tensors
 from shmarray.data._torch import DataLoader
 
 if _TYPE_CHECKING:

@@ -80,7 +80,7 @@ class Keeper:
             if self._kept:
                 self._fork_standby()
             if not self._await_daemon():
-                return self._remove_socket()
+                return
             daemon = self._listener.accept()[0]
             try:
                 self._hand_over(daemon)
@@ -238,11 +238,6 @@ class Keeper:
             return os.path.samestat(os.stat(os.path.join(self._path, KEEPER_SOCKET)), os.fstat(self._entry))
         except OSError as error:
             return not isinstance(error, FileNotFoundError | NotADirectoryError)
-
-    def _remove_socket(self) -> None:
-        if self._is_reachable():
-            with contextlib.suppress(OSError):
-                os.unlink(os.path.join(self._path, KEEPER_SOCKET))
 
 
 def _is_dead(path: str, kept: str, lock_file: str) -> bool:

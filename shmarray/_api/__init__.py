@@ -3,6 +3,6 @@
 # First, because NumPy loads up to a fifth slower from deep inside nested imports.
 import numpy  # noqa: F401
 
-# Other libraries' adapters must be in place before any value is made or attached.
-import shmarray._interop  # noqa: F401
+# Its hooks must be in place before any value is made or attached.
+import shmarray._pickling  # noqa: F401
 from shmarray._api.arguments import NO_KEEP as NO_KEEP, Keep as Keep

@@ -17,7 +17,8 @@ from shmarray._arrays.table import Table
 from shmarray._client import store as stores
 from shmarray._errors import ExistsError, MismatchError
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters, making
+from shmarray._interop import adapters
+from shmarray._pickling import making
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -6,8 +6,8 @@ import numpy as np
 
 from shmarray._arrays import Array, device_of, places
 from shmarray._gpu import interface as gpu
+from shmarray._interop.adapters import array_of
 from shmarray._pickling import pairing
-from shmarray._pickling.adapters import array_of
 
 T = TypeVar("T")
 

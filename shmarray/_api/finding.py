@@ -37,7 +37,7 @@ def attach(name: str, *, mode: Mode = "r+", timeout: float | None = 0, newer_tha
         arguments.check_mode(mode)
     seconds, store = 0.0 if timeout == 0 else arguments.timeout_seconds(timeout), stores.current()
     old = None if newer_than is None else id_of(newer_than)
-    if (found := attachment.by_name(store, name, mode, seconds and time.monotonic() + seconds, old)) is not None:
+    if (found := values.attacher.by_name(store, name, mode, seconds and time.monotonic() + seconds, old)) is not None:
         return values.rebuild(found)
     raise attachment.not_in_time(store, name, seconds, is_newer=bool(old))
 

@@ -1,15 +1,16 @@
 """`follow`."""
 
 import gc
+import math
 import os
 import sys
 import time
-import weakref
 from typing import Any, NamedTuple
 
 from shmarray._api import arguments
 from shmarray._client import Mapping, Mode, Store, attachment, store as stores
-from shmarray._os import fork, weak
+from shmarray._os import process
+from shmarray._os.weak import WeakTable
 from shmarray._pickling import values
 from shmarray._store import names
 
@@ -35,8 +36,8 @@ class Follower:
         # The stored value and its object, in one attribute so that threads see them together.
         self._last: _Value | None = None
         # The values that were replaced and are still mapped, and when to collect garbage for them next.
-        self._replaced: list[weakref.ref[Mapping]] = []
-        self._collect_at = self._pause = 0.0
+        self._replaced = WeakTable[str, Mapping]()
+        self._collect_at, self._pause = math.inf, 0.0
 
     def get(self) -> Any:
         """Return the present value. It is the same object until the name is replaced, and that takes microseconds.
@@ -53,27 +54,30 @@ class Follower:
             >>> model.get().tolist(), model.get() is model.get()
             ([2], True)
         """
-        if self._replaced:
+        if self._collect_at < math.inf:
             self._collect_replaced()
         store, name = self._store, self._name
         if (last := self._last) is None:
-            found = attachment.by_name(store, name, self._mode, self._seconds and time.monotonic() + self._seconds)
+            found = values.attacher.by_name(store, name, self._mode, self._seconds and time.monotonic() + self._seconds)
             if found is None:
                 raise attachment.not_in_time(store, name, self._seconds)
         else:
             is_new = attachment.resolve(store, store.opened(), name) not in (None, last.mapping.id)
-            if not is_new or (found := attachment.by_name(store, name, self._mode, other_than=last.mapping.id)) is None:
+            if (
+                not is_new
+                or (found := values.attacher.by_name(store, name, self._mode, other_than=last.mapping.id)) is None
+            ):
                 return last.obj
         new = _Value(found, values.rebuild(found))
         new = new._replace(references=sys.getrefcount(new.obj))
         # Another thread may have got this value or a newer one meanwhile, and then its object counts.
-        with fork.guard:
+        with process.guard:
             if self._last is last or self._last is None:
                 self._last = new
             present = self._last
         if last is not None and last.mapping.descriptor.pickle is not None:
             is_in_use = sys.getrefcount(last.obj) > last.references
-            self._replaced.append(weakref.ref(last.mapping))
+            self._replaced[last.mapping.id] = last.mapping
             self._collect_at = self._pause = 0.0
             del last
             if not is_in_use:
@@ -82,9 +86,9 @@ class Follower:
 
     def _collect_replaced(self) -> None:
         """One with a reference cycle would stay until Python next collects all garbage, which may be never."""
-        with fork.guard:
-            weak.prune_list(self._replaced)
-        if self._replaced and time.monotonic() >= self._collect_at:
+        if not self._replaced.count():
+            self._collect_at = math.inf
+        elif time.monotonic() >= self._collect_at:
             # Ever more seldom, since the program may keep one on purpose.
             self._pause = 2 * self._pause or 1.0
             self._collect_at = time.monotonic() + self._pause

@@ -8,7 +8,7 @@ import numpy as np
 from shmarray._api import arguments
 from shmarray._arrays import Array, ShapeLike, dtypes, layout, places
 from shmarray._client import Mode, posix
-from shmarray._pickling.adapters import array_of
+from shmarray._interop.adapters import array_of
 
 
 def attach_posix(posix_name: str, shape: ShapeLike, dtype: object, *, offset: int = 0, mode: Mode = "r+") -> Array:
@@ -62,7 +62,7 @@ def posix_name(a: object) -> str:
     """
     array = array_of(a, "a")
     place = places.locate(array)
-    if place is None or place.memory.backing.device is not None:
+    if place is None or place.memory.device is not None:
         raise ValueError("only a shared host array can have a POSIX name; `share` it first")
     stored = place.memory.descriptor
     if stored.file is not None:

@@ -1,14 +1,13 @@
 """`Ref`: a reference that any pickler carries."""
 
 import os
-import pickle
 from datetime import timedelta
 from typing import Any, Generic, Literal, TypeVar
 
 from shmarray._api import arguments
 from shmarray._client import signed_text, store as stores
 from shmarray._errors import NotFoundError
-from shmarray._pickling import references
+from shmarray._pickling import moved, references
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -22,7 +21,7 @@ class Ref(Generic[T]):
 
     __module__ = "shmarray"
 
-    # A pickle from the first release has none.
+    # A stored one may have none.
     _store_path = b""
 
     def __init__(self, message: bytes, store_path: bytes = b"") -> None:
@@ -67,7 +66,7 @@ class Ref(Generic[T]):
                 f"the referenced array is not in the store {os.fsdecode(self._store_path)!r}. That store has been "
                 "empty since the Ref's text was made, or the text is another machine's or user's"
             )
-        obj: T = pickle.loads(self._message)
+        obj: T = moved.loads(self._message)
         return obj
 
     def __str__(self) -> str:

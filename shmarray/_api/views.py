@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmarray._arrays import ShapeLike, dtypes, layout, memories
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
 
 
 def view(a: Any, shape: ShapeLike, dtype: object = None, *, offset: int = 0, strides: ShapeLike | None = None) -> Any:

@@ -12,12 +12,12 @@ from collections.abc import Callable
 import numpy as np
 
 from shmarray._arrays import Array, layout, memories, places
-from shmarray._arrays.table import describe_bytes
-from shmarray._client import Store, creation, view_claims
+from shmarray._arrays.table import Table, describe_bytes
+from shmarray._client import Store, view_claims
 from shmarray._client.backings import shared_memory
 from shmarray._client.part_locks import PartLocks, ShortLock
 from shmarray._errors import StoreFullError
-from shmarray._os import File, limits, memory, ordering
+from shmarray._os import File, limits, memory, ordering, process
 from shmarray._store import sizes
 
 # A header of 8-byte words comes first. Each is written by one store instruction, so it is never torn.
@@ -32,7 +32,17 @@ _WORTH_GIVING_BACK = 1 << 20
 # So much is never given back, and a view of it needs no claim, which takes a few system calls.
 ALWAYS_KEPT = 256 << 10
 
-_written_lately: collections.deque[weakref.ref[PartLocks]] = collections.deque()
+
+class WrittenLately(process.State):
+    """The last few that were written to keep a descriptor, to be quick."""
+
+    def __init__(self) -> None:
+        self._locks: collections.deque[weakref.ref[PartLocks]] = collections.deque()
+
+    def add(self, locks: PartLocks) -> None:
+        self._locks.append(weakref.ref(locks))
+        if len(self._locks) > _MOST_KEPT_OPEN and (oldest := self._locks.popleft()()) is not None:
+            oldest.idle.clear()
 
 
 class Growing:
@@ -58,7 +68,7 @@ class Growing:
         entry = layout.packed_entry((_HEADER // 8,), np.dtype(np.uint64), False)
         descriptor = describe_bytes(memory.round_up(span, memory.HUGE_PAGE))
         descriptor.arrays, descriptor.nbytes, descriptor.grows, descriptor.adopts = [entry], _HEADER, True, adopts
-        value = creation.allocate(store, descriptor).mapping
+        value = Table().allocate(store, descriptor).mapping
         header = places.array_at(value, value, entry)
         header[_COMMITTED] = memory.PAGE
         growing = cls(header)
@@ -124,12 +134,10 @@ class Growing:
         return self.locks.hold(part, is_worth_waiting)
 
     def write(self, action: Callable[..., None], *arguments: object) -> None:
-        """Run `action` with part 0's lock. The last few that were written to keep a descriptor, to be quick."""
+        """Run `action` with part 0's lock."""
         if not self.locks.idle:
             self._require_writable()
-            _written_lately.append(weakref.ref(self.locks))
-            if len(_written_lately) > _MOST_KEPT_OPEN and (oldest := _written_lately.popleft()()) is not None:
-                oldest.idle.clear()
+            process.current[WrittenLately].add(self.locks)
         self._writers_lock.call(math.inf, action, *arguments)
 
     def _require_writable(self) -> None:

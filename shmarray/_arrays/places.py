@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmarray._arrays import Array, dtypes, layout, memories
-from shmarray._client import Mapping, attachment, mapping as mappings, view_claims
+from shmarray._client import Mapping, attachment, view_claims
 from shmarray._client.backings import user_file
+from shmarray._client.mapping import Mappings
 from shmarray._errors import FormatError, NotFoundError, PrivateCopyWarning
+from shmarray._os import process
 from shmarray._store.descriptor import ArrayEntry
 
 
@@ -81,7 +83,7 @@ def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
             owner.value = value
             if memory.descriptor.bytes_only and (memory.value is None or memory.value() is None):
                 memory.value = weakref.ref(value)
-        if (device := memory.backing.device) is None:
+        if (device := memory.device) is None:
             array: Array = np.ndarray(entry.shape, dtype, owner, memory.start + entry.offset, entry.strides)
         else:
             span = memories.bytes_at(memory.address, memory.descriptor.size, owner, device)
@@ -113,7 +115,7 @@ def locate(array: Array) -> Place | None:
     # A tensor, an Arrow buffer or a DLPack capsule hides its owner, so the address has to tell.
     if isinstance(owner, Mapping):
         memory = owner
-    elif (found := mappings.containing(address)) is not None:
+    elif (found := process.current[Mappings].containing(address)) is not None:
         memory, value = found, found.value() if found.value else None
     else:
         return None
@@ -160,7 +162,7 @@ def for_tensor(array: Array, own: dict[str, Mapping]) -> Array:
     """
     if array.flags.writeable or (place := locate(array)) is None or (memory := place.memory).origin is not None:
         return array
-    if memory.mode == "c" or memory.backing.device is not None:
+    if memory.mode == "c" or memory.device is not None:
         return array
     if memory.id not in own:
         memory.note_export()
@@ -181,7 +183,7 @@ def privately_writable(array: Array) -> Array | None:
         return memories.bytes_at(layout.address_of(array), array.size, array)
     memory.note_export()
     if memory.mode == "r+":
-        memory = attachment.by_id(memory.store, memory.id, "r", through_hold=False)
+        memory = attachment.on_host.by_id(memory.store, memory.id, "r", through_hold=False)
     alias = array_at(memory if place.value is place.memory else place.value, memory, place.entry(array))
     alias.flags.writeable = True
     return alias

@@ -1,4 +1,4 @@
-"""The plan of a new segment: where each array will lie, and what is to be copied there."""
+"""The plan that every segment is made from: where each array will lie, and what is to be copied there."""
 
 import os
 import time
@@ -6,9 +6,10 @@ import time
 from shmarray._arrays import Array, OnGpu, dtypes, layout
 from shmarray._arrays.overlap import Span
 from shmarray._arrays.places import Place
-from shmarray._client import Mapping
-from shmarray._client.backings import Backing
+from shmarray._client import Mapping, Store, allocation
+from shmarray._client.backings import Backing, Draft
 from shmarray._client.backings.shared_memory import SHARED_MEMORY
+from shmarray._client.creation import UNNAMED, Naming
 from shmarray._client.pages import Piece
 from shmarray._store.descriptor import ARRAY, CUDA, FILE, ArrayEntry, Descriptor
 
@@ -94,6 +95,12 @@ class Table:
             )
             descriptor.needs = (CUDA,) * bool(descriptor.gpus) + (FILE,) * bool(descriptor.files)
         return descriptor
+
+    def allocate(
+        self, store: Store, descriptor: Descriptor, naming: Naming = UNNAMED, *, zeroed: bool = False
+    ) -> Draft:
+        """The segment, with `pieces` copied in. Nobody else can find it until it is published or referred to."""
+        return allocation.allocate(store, descriptor, self.backing, naming, self.pieces, zeroed=zeroed)
 
     def _reserve(self, size: int) -> int:
         offset = self.size + -self.size % self.backing.alignment

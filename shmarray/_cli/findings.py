@@ -170,7 +170,7 @@ def _cuda() -> Finding:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return Finding("note", "no NVIDIA driver; host arrays need none")
-    from shmarray._pickling import adapters
+    from shmarray._interop import adapters
 
     try:
         kinds = list(map(handles.supports_descriptors, range(len(driver.uuids()))))

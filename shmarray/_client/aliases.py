@@ -7,19 +7,25 @@ memory's mapping keeps the alias's mapping, until the name is removed.
 import weakref
 
 from shmarray._client import Mapping, Store
-from shmarray._os import fork
+from shmarray._os import process
 
-# By store and name: the value's id, and the mappings that own it.
-_published: dict[tuple[Store, str], tuple[str, list[weakref.ref[Mapping]]]] = {}
-_clean_at = 8
+
+class Aliases(process.State):
+    is_inherited = True
+
+    def __init__(self) -> None:
+        # By store and name: the value's id, and the mappings that own it.
+        self.published: dict[tuple[Store, str], tuple[str, list[weakref.ref[Mapping]]]] = {}
+        self.clean_at = 8
 
 
 def add(name: str, value: Mapping, memories: list[Mapping]) -> None:
-    with fork.guard:
-        if len(_published) >= _clean_at:
-            _release_lost_names()
+    aliases = process.current[Aliases]
+    with process.guard:
+        if len(aliases.published) >= aliases.clean_at:
+            _release_lost_names(aliases)
         release(value.store, name)
-        _published[value.store, name] = value.id, list(map(weakref.ref, memories))
+        aliases.published[value.store, name] = value.id, list(map(weakref.ref, memories))
         for memory in memories:
             if memory.aliases is None:
                 memory.aliases = {}
@@ -28,20 +34,21 @@ def add(name: str, value: Mapping, memories: list[Mapping]) -> None:
 
 def release(store: Store, name: str, unless: str | None = None) -> None:
     """Stop keeping this name's alias alive, unless its id is `unless`. For a name that is removed or replaced."""
-    with fork.guard:
-        segment, memories = _published.get((store, name), (unless, ()))
+    if (store, name) not in (published := process.current[Aliases].published):
+        return
+    with process.guard:
+        segment, memories = published.get((store, name), (unless, ()))
         if segment != unless:
             for reference in memories:
                 if (memory := reference()) is None or not memory.aliases:
                     continue
                 memory.aliases.pop(name, None)
-            _published.pop((store, name), None)
+            published.pop((store, name), None)
 
 
-def _release_lost_names() -> None:
+def _release_lost_names(aliases: Aliases) -> None:
     """Other processes may have unlinked or replaced a name without telling this one."""
-    global _clean_at
-    for store, name in list(_published):
+    for store, name in list(aliases.published):
         directory = store.opened()
         release(store, name, unless=directory.resolve(name) if directory else None)
-    _clean_at = 2 * len(_published) + 8
+    aliases.clean_at = 2 * len(aliases.published) + 8

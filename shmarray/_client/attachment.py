@@ -4,18 +4,19 @@ import contextlib
 import gc
 import math
 import os
+from collections.abc import Callable
 
-from shmarray._client import Store, backings, cycles, store as stores
+from shmarray._client import Store, cycles, store as stores
+from shmarray._client.backings import Backing
+from shmarray._client.backings.shared_memory import SHARED_MEMORY
+from shmarray._client.backings.user_file import MAPPED_FILE, FileGoneError
 from shmarray._client.connection import FEW_SEGMENTS, Answer, ask, ensure_daemon, start_daemon
-from shmarray._client.mapping import Mapping, Mode, all_references, find
+from shmarray._client.mapping import Mapping, Mappings, Mode, find
 from shmarray._errors import DaemonError, Error, NotFoundError, WaitTimeoutError
-from shmarray._os import File, fork
+from shmarray._os import File, process
 from shmarray._store import names, protocol, refcount
+from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import POOL, SEGMENTS, Directory
-
-
-class FileGoneError(NotFoundError):
-    """The value is still in the store, but its mapped file is not there."""
 
 
 def supervised(store: Store) -> Directory | None:
@@ -46,11 +47,9 @@ def wait_if_name_was_dropped(store: Store, name: str) -> bool:
     segment = resolve(store, store.directory, name)
     if segment is not None and cycles.collect(store, name):
         return True
-    if not stores.late_frees:
-        return False
     is_ours = any(
-        mapping is not None and gc.is_finalized(mapping) and (mapping.id == segment or name in (mapping.aliases or ()))
-        for mapping in (reference() for reference in all_references())
+        gc.is_finalized(mapping) and (mapping.id == segment or name in (mapping.aliases or ()))
+        for mapping in (process.current[Mappings].all() if process.current[stores.Stores].late_frees else ())
     )
     return stores.wait_for_late_frees(None if is_ours else stores.PATIENCE)
 
@@ -71,118 +70,129 @@ def not_in_time(store: Store, name: str, seconds: float, *, is_newer: bool = Fal
     return not_found(store, name)
 
 
-def by_name(
-    store: Store,
-    name: str,
-    mode: Mode,
-    until: float = 0.0,
-    other_than: str | None = None,
-    build: list[File] | None = None,
-) -> Mapping | None:
-    """The value under `name`, unless its id is `other_than`. None if there is none by the monotonic time `until`.
+class Attacher:
+    """`backing_of` says how to map a value. It is passed in, since GPU memory belongs to a higher layer."""
 
-    With `build`, the wait also ends when the caller gets the lock to build the value, which is added to that list.
-    """
-    segment, mapping = resolve(store, supervised(store), name), None
-    if segment is not None and segment != other_than:
-        mapping = _without_daemon(store, segment, mode, False, name)
-    elif not until and build is None:
-        return None
-    if mapping is None:
-        answer = ask(store, protocol.Find(name, until > 0, other_than, build is not None), until=until, files=build)
-        if not isinstance(answer[0], protocol.Held):
-            return None
-        mapping = _adopt(store, answer, mode)
-    return cycles.note(name, mapping)
+    def __init__(self, backing_of: Callable[[Descriptor], Backing]) -> None:
+        self._backing_of = backing_of
 
+    def by_name(
+        self,
+        store: Store,
+        name: str,
+        mode: Mode,
+        until: float = 0.0,
+        other_than: str | None = None,
+        build: list[File] | None = None,
+    ) -> Mapping | None:
+        """The value under `name`, unless its id is `other_than`. None if there is none by the monotonic time `until`.
 
-async def await_name(
-    store: Store,
-    name: str,
-    mode: Mode,
-    until: float = 0.0,
-    other_than: str | None = None,
-    build: list[File] | None = None,
-) -> Mapping | None:
-    """As `by_name`, for asyncio."""
-    from shmarray._client import async_connection, turns
-
-    if not store.daemon_runs() and store.directory is not None:
-        await async_connection.unless_daemon_runs(store, supervised, store)
-    request = protocol.Find(name, until > 0, other_than, build is not None)
-    # A request that does not wait is answered at once, so its turn comes soon.
-    async with turns.turn(store, protocol.encode(request), until=until or math.inf) as line:
-        segment = resolve(store, store.opened(), name)
+        With `build`, the wait also ends when the caller gets the lock to build the value, which is added to that list.
+        """
+        segment, mapping = resolve(store, supervised(store), name), None
         if segment is not None and segment != other_than:
-            if (mapping := _without_daemon(store, segment, mode, False, name)) is not None:
-                return cycles.note(name, mapping)
+            mapping = self._without_daemon(store, segment, mode, False, name)
         elif not until and build is None:
             return None
-        if line is None:
-            return None
-        answer = await async_connection.ask(store, request, until=until, files=build)
-        line.found = mapping = _adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
-        return None if mapping is None else cycles.note(name, mapping)
+        if mapping is None:
+            answer = ask(store, protocol.Find(name, until > 0, other_than, build is not None), until=until, files=build)
+            if not isinstance(answer[0], protocol.Held):
+                return None
+            mapping = self._adopt(store, answer, mode)
+        return cycles.note(name, mapping)
+
+    async def await_name(
+        self,
+        store: Store,
+        name: str,
+        mode: Mode,
+        until: float = 0.0,
+        other_than: str | None = None,
+        build: list[File] | None = None,
+    ) -> Mapping | None:
+        """As `by_name`, for asyncio."""
+        from shmarray._client import async_connection, turns
+
+        if not store.daemon_runs() and store.directory is not None:
+            await async_connection.unless_daemon_runs(store, supervised, store)
+        request = protocol.Find(name, until > 0, other_than, build is not None)
+        # A request that does not wait is answered at once, so its turn comes soon.
+        async with turns.turn(store, protocol.encode(request), until=until or math.inf) as line:
+            segment = resolve(store, store.opened(), name)
+            if segment is not None and segment != other_than:
+                if (mapping := self._without_daemon(store, segment, mode, False, name)) is not None:
+                    return cycles.note(name, mapping)
+            elif not until and build is None:
+                return None
+            if line is None:
+                return None
+            answer = await async_connection.ask(store, request, until=until, files=build)
+            line.found = mapping = self._adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
+            return None if mapping is None else cycles.note(name, mapping)
+
+    def by_id(self, store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapping:
+        mapping = find(segment, mode)
+        if mapping is not None:
+            return mapping
+        if not store.daemon_runs() and supervised(store) is None:
+            raise NotFoundError(f"the value {segment} is gone")
+        mapping = self._without_daemon(store, segment, mode, through_hold)
+        return self._adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
+
+    def as_sent(self, store: Store, segment: str, mode: Mode) -> Mapping:
+        """For the receiver of a reference. It gets the sender's mapped file, wherever that file's path leads by now."""
+        try:
+            return self.by_id(store, segment, mode, through_hold=True)
+        except FileGoneError:
+            return self._adopt(store, ask(store, protocol.Open(segment, with_file=True)), mode)
+
+    def _adopt(self, store: Store, answer: Answer, mode: Mode) -> Mapping:
+        """Map the segment that the daemon has handed over."""
+        reply, files = answer
+        assert isinstance(reply, protocol.Held)
+        # Closed even on an error, whose traceback would otherwise hold the memory.
+        try:
+            with process.guard:
+                if (mapping := find(reply.id, mode)) is not None:
+                    return mapping
+                descriptor = refcount.read_as_holder(fd := files[0].fileno(), os.fstat(fd).st_size)
+                return self._backing_of(descriptor).attach(store, reply.id, descriptor, mode, fd, answer)
+        finally:
+            while files:
+                files.pop().close()
+
+    def _without_daemon(
+        self, store: Store, segment: str, mode: Mode, through_hold: bool = False, found_as: str | None = None
+    ) -> Mapping | None:
+        with process.guard:
+            mapping, directory = find(segment, mode), store.directory
+            if mapping is not None or directory is None:
+                return mapping
+            try:
+                file = directory.open_segment(segment, os.O_RDWR)
+            except FileNotFoundError:
+                return None
+            with file:
+                fd = file.fileno()
+                if not refcount.looks_live(directory, segment, fd, through_hold, found_as):
+                    return None
+                # The file is empty if the data is in a memfd or on a GPU. Then we must ask the daemon.
+                if refcount.become_holder(directory, segment, fd) and (size := os.lseek(fd, 0, os.SEEK_END)):
+                    descriptor = refcount.read_as_holder(fd, size)
+                    return self._backing_of(descriptor).attach(store, segment, descriptor, mode, fd, None)
+                return None
 
 
-def by_id(store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapping:
-    mapping = find(segment, mode)
-    if mapping is not None:
-        return mapping
-    if not store.daemon_runs() and supervised(store) is None:
-        raise NotFoundError(f"the value {segment} is gone")
-    mapping = _without_daemon(store, segment, mode, through_hold)
-    return _adopt(store, ask(store, protocol.Open(segment)), mode) if mapping is None else mapping
+def host_backing(descriptor: Descriptor) -> Backing:
+    return SHARED_MEMORY if descriptor.file is None else MAPPED_FILE
 
 
-def as_sent(store: Store, segment: str, mode: Mode) -> Mapping:
-    """For the receiver of a reference. It gets the sender's mapped file, wherever that file's path leads by now."""
-    try:
-        return by_id(store, segment, mode, through_hold=True)
-    except FileGoneError:
-        return _adopt(store, ask(store, protocol.Open(segment, with_file=True)), mode)
+# For segments that are known not to be on a GPU. `values.attacher` takes any.
+on_host = Attacher(host_backing)
 
 
 def read_only_beside(origin: Mapping) -> Mapping:
     """A mapping in mode "r" that is the caller's alone. So nobody else sees a write that ignores that mode."""
-    mapping = as_sent(origin.store, origin.id, "c")
+    mapping = on_host.as_sent(origin.store, origin.id, "c")
     mapping.mode, mapping.origin = "r", origin
     return mapping
-
-
-def _adopt(store: Store, answer: Answer, mode: Mode) -> Mapping:
-    """Map the segment that the daemon has handed over."""
-    reply, files = answer
-    assert isinstance(reply, protocol.Held)
-    # Closed even on an error, whose traceback would otherwise hold the memory.
-    try:
-        with fork.guard:
-            if (mapping := find(reply.id, mode)) is not None:
-                return mapping
-            descriptor = refcount.read_as_holder(fd := files[0].fileno(), os.fstat(fd).st_size)
-            return backings.of(descriptor).attach(store, reply.id, descriptor, mode, fd, answer)
-    finally:
-        while files:
-            files.pop().close()
-
-
-def _without_daemon(
-    store: Store, segment: str, mode: Mode, through_hold: bool = False, found_as: str | None = None
-) -> Mapping | None:
-    with fork.guard:
-        mapping, directory = find(segment, mode), store.directory
-        if mapping is not None or directory is None:
-            return mapping
-        try:
-            file = directory.open_segment(segment, os.O_RDWR)
-        except FileNotFoundError:
-            return None
-        with file:
-            fd = file.fileno()
-            if not refcount.looks_live(directory, segment, fd, through_hold, found_as):
-                return None
-            # The file is empty if the data is in a memfd or on a GPU. Then we must ask the daemon.
-            if refcount.become_holder(directory, segment, fd) and (size := os.lseek(fd, 0, os.SEEK_END)):
-                descriptor = refcount.read_as_holder(fd, size)
-                return backings.of(descriptor).attach(store, segment, descriptor, mode, fd, None)
-            return None

@@ -10,7 +10,7 @@ from shmarray._client.attachment import not_found, resolve, supervised, wait_if_
 from shmarray._client.connection import FEW_SEGMENTS, ask, ensure_daemon, start_daemon
 from shmarray._client.exchange import NoDaemon
 from shmarray._errors import FormatError, NotFoundError
-from shmarray._os import File, fork, locks, procfs, tracking
+from shmarray._os import File, locks, process, procfs, tracking
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import POOL, SEGMENTS, Directory
@@ -49,12 +49,10 @@ def tidied(store: Store) -> Directory | None:
 
 
 def _open(directory: Directory, segment: str) -> File | None:
-    with fork.guard:
-        try:
-            file = directory.open(f"segments/{segment}")
-        except FileNotFoundError:
-            return None
-        tracking.track(file)
+    try:
+        file = tracking.opened(directory.open, f"segments/{segment}")
+    except FileNotFoundError:
+        return None
     # If the segment died during the open, the warm pool may have given the file to another value.
     return file if directory.has(f"segments/{segment}") else None
 
@@ -121,7 +119,7 @@ def _record_at_a_glance(store: Store, directory: Directory, name: str) -> Record
     """Read a record with few system calls, for `ls`. None unless it is in /dev/shm, and held or kept for ever."""
     if (segment := directory.resolve(name)) is None:
         return None
-    with fork.guard, directory.open_segment(segment, os.O_RDONLY) as file:
+    with process.guard, directory.open_segment(segment, os.O_RDONLY) as file:
         fd = file.fileno()
         lock = locks.probe(fd)
         footer, descriptor = trailer.read(fd, os.lseek(fd, 0, os.SEEK_END))
@@ -257,7 +255,7 @@ def is_in_store(mapping: Mapping) -> bool:
 def _footer_of(mapping: Mapping) -> trailer.Footer | None:
     if (directory := mapping.store.opened()) is not None:
         try:
-            with fork.guard, directory.open_segment(mapping.id, os.O_RDONLY) as own:
+            with process.guard, directory.open_segment(mapping.id, os.O_RDONLY) as own:
                 if size := os.lseek(own.fileno(), 0, os.SEEK_END):
                     return trailer.read_footer(own.fileno(), size)
         except FileNotFoundError:

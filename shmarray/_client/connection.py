@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from shmarray._client import Store
 from shmarray._client.exchange import CONNECT, DONE, LAUNCH, PAUSE, SEND, Exchange
 from shmarray._errors import DaemonError
-from shmarray._os import File, fork, native, sockets, tracking
+from shmarray._os import File, native, process, sockets, tracking
 from shmarray._os.files import Open
 from shmarray._store import protocol
 from shmarray._store.directory import SOCKET
@@ -126,7 +126,7 @@ def _spawn(store: Store, stderr: int) -> "subprocess.Popen[bytes]":
 
     from shmarray._store import launch
 
-    with fork.guard:
+    with process.guard:
         return subprocess.Popen(
             launch.command(store.path),
             stdin=subprocess.DEVNULL,
@@ -142,12 +142,12 @@ def launch_daemon(store: Store, exchange: Exchange) -> None:
     import subprocess
 
     try:
-        process = _spawn(store, subprocess.PIPE)
-        printed = process.communicate(timeout=max(exchange.deadline - time.monotonic(), 1.0))[1]
+        launcher = _spawn(store, subprocess.PIPE)
+        printed = launcher.communicate(timeout=max(exchange.deadline - time.monotonic(), 1.0))[1]
     except subprocess.TimeoutExpired:
         return exchange.timed_out()
     except OSError as error:
         return exchange.launched(str(error))
     last_line = printed.decode(errors="replace").strip().rpartition("\n")[2]
     # A negative status is a signal, and then another try may work.
-    return exchange.launched(last_line or f"it exited with status {process.returncode}" * (process.returncode > 0))
+    return exchange.launched(last_line or f"it exited with status {launcher.returncode}" * (launcher.returncode > 0))

@@ -1,22 +1,17 @@
-"""Making a segment, and giving it a name once it is whole."""
+"""Giving a new segment its holds, and its name once it is whole."""
 
 import errno
 import math
 import os
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from shmarray._client import Mapping, Store, aliases, cycles
 from shmarray._client.attachment import wait_if_name_was_dropped
-from shmarray._client.backings import Backing, Draft
-from shmarray._client.backings.shared_memory import SHARED_MEMORY
+from shmarray._client.backings import Draft
 from shmarray._client.connection import ask
-from shmarray._client.pages import Piece
-from shmarray._client.store import wait_for_late_frees
 from shmarray._errors import ExistsError, NotFoundError, StoreFullError
 from shmarray._os.files import NO_ROOM, write_all
 from shmarray._store import holds, protocol, trailer
-from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import NAMING_BYTE, Directory
 
 
@@ -31,38 +26,6 @@ class Naming(NamedTuple):
 
 
 UNNAMED = Naming()
-
-
-def allocate(
-    store: Store,
-    descriptor: Descriptor,
-    backing: Backing = SHARED_MEMORY,
-    naming: Naming = UNNAMED,
-    pieces: Sequence[Piece] = (),
-    *,
-    zeroed: bool = False,
-) -> Draft:
-    """A new segment with `pieces` copied in. It is refused at once if the name that it is meant for is taken.
-
-    The caller must hold the segments that `descriptor` refers to. Only host memory can be `zeroed`.
-    """
-    backing.describe(descriptor)
-    tail, size = trailer.build(descriptor, naming.name, naming.keep), descriptor.size
-    wanted = size + len(tail), None if naming.replace else naming.name, 0 if zeroed else size
-    try:
-        draft = backing.allocate(store, protocol.Create(*wanted), descriptor, tail, pieces)
-    except (ExistsError, StoreFullError) as error:
-        if isinstance(error, ExistsError):
-            may_work_now = wait_if_name_was_dropped(store, naming.name or "")
-        else:
-            may_work_now = cycles.collect(store) | wait_for_late_frees()
-        if not may_work_now:
-            raise
-        draft = backing.allocate(store, protocol.Create(*wanted), descriptor, tail, pieces)
-    # After the trailer is written, because the daemon reads there which holds to remove with the segment.
-    for part in descriptor.refers:
-        add_hold(store, part, holds.PartOf(draft.mapping.id))
-    return draft
 
 
 def rewrite_trailer(draft: Draft, naming: Naming) -> None:

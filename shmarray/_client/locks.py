@@ -5,13 +5,13 @@ import math
 import os
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 
 from shmarray._client import Store
 from shmarray._client.connection import ask
 from shmarray._errors import Error
-from shmarray._os import File, fork, locks, tracking
+from shmarray._os import File, locks, process, tracking
+from shmarray._os.weak import WeakTable
 from shmarray._store import names, protocol
 from shmarray._store.directory import AWAITED_BYTE, DIRECT_BYTE, Directory
 
@@ -49,7 +49,7 @@ def _release_when_resumed(files: list[File]) -> Iterator[None]:
 
 
 def _release(files: list[File]) -> None:
-    fork.notice()
+    process.notice_fork()
     while files:
         if tracking.is_ours(file := files[-1]):
             # Unlocked first, so that the daemon finds it free when it hears of the close.
@@ -60,15 +60,17 @@ def _release(files: list[File]) -> None:
         files.pop()
 
 
-# What each thread owns or waits for. A green thread counts as one, and a signal handler as the thread that it is in.
-_claims: dict[tuple[object, ...], weakref.ref[Held | File]] = {}
-_clean_at = 64
 _AWAITED = "awaited by a task"
-fork.at(fork.Step.FORGET_LOCKS, _claims.clear)
 
 
-def _is_open(reference: "weakref.ref[Held | File] | None") -> bool:
-    return reference is not None and (owner := reference()) is not None and not owner.closed
+class Claims(process.State):
+    """What each thread owns or waits for. A green thread counts as one, and a signal handler as the thread it is in."""
+
+    def __init__(self) -> None:
+        self.owners = WeakTable[tuple[object, ...], Held | File]()
+
+    def has(self, key: tuple[object, ...]) -> bool:
+        return (owner := self.owners.get(key)) is not None and not owner.closed
 
 
 def claim(lock: tuple[object, ...], owner: Held | File, complaint: str | None, task: object = None) -> None:
@@ -76,20 +78,12 @@ def claim(lock: tuple[object, ...], owner: Held | File, complaint: str | None, t
 
     If it has it already, raise with `complaint`, unless that is None.
     """
-    global _clean_at
-    fork.notice()
+    process.notice_fork()
     # A task is told by its id, so that it and its result are not kept alive here.
-    key = threading.current_thread() if task is None else id(task), lock
-    if complaint is not None and _is_open(_claims.get(key)):
+    key, claims = (threading.current_thread() if task is None else id(task), lock), process.current[Claims]
+    if complaint is not None and claims.has(key):
         raise DeadlockError(f"{complaint}; waiting for it would never end")
-    with fork.guard:
-        if len(_claims) > _clean_at:
-            for other in _claims.copy():
-                if _is_open(_claims.get(other)):
-                    continue
-                _claims.pop(other, None)
-            _clean_at = 2 * len(_claims) + 64
-        _claims[key] = weakref.ref(owner)
+    claims.owners[key] = owner
 
 
 @functools.lru_cache(maxsize=256)
@@ -98,7 +92,7 @@ def _entry(kind: protocol.LockKind, name: str) -> bytes:
 
 
 def _open(held: Held, directory: Directory, entry: bytes, mode: str) -> bool:
-    with fork.guard:
+    with process.guard:
         try:
             # Chained in C, so that no KeyboardInterrupt comes between the open and its owner.
             held.files.extend(map(File, (entry,), (mode,), (True,), (directory.opener,)))
@@ -120,7 +114,7 @@ def _take_if_free(held: Held, store: Store, kind: protocol.LockKind, name: str) 
     ):
         return False
     fd = (file := held.files[-1]).fileno()
-    # In this order: the first release's daemon might remove the file under us, but not once it has gone.
+    # In this order: a daemon that does not permit this might remove the file under us, but not once it has gone.
     if (
         locks.probe(fd, AWAITED_BYTE) == locks.NONE
         and locks.try_lock(fd, locks.EXCLUSIVE)
@@ -136,7 +130,7 @@ def _take_if_free(held: Held, store: Store, kind: protocol.LockKind, name: str) 
 def acquire(held: Held, store: Store, kind: protocol.LockKind, name: str, until: float) -> bool:
     """Add a lock to `held`. False if it is still taken at `until`."""
     claim((store, kind, name), held, "this thread, or one of its tasks, already holds that lock")
-    if _is_open(_claims.get((threading.current_thread(), (store, kind, name, _AWAITED)))):
+    if process.current[Claims].has((threading.current_thread(), (store, kind, name, _AWAITED))):
         raise DeadlockError("a task of this thread waits for that lock; use `shmarray.aio.lock` here too")
     if _take_if_free(held, store, kind, name):
         return True

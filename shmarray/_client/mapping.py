@@ -12,35 +12,37 @@ import mmap
 import os
 import resource
 import weakref
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, TypeVar
 
 from shmarray._client.store import Store
 from shmarray._errors import StoreFullError
-from shmarray._os import fork, memory, procfs, weak
+from shmarray._os import memory, process, procfs
+from shmarray._os.weak import WeakTable
 from shmarray._store import sizes, trailer
 from shmarray._store.descriptor import ArrayEntry, Descriptor, decode_arrays
 
-if TYPE_CHECKING:
-    from shmarray._client.backings import Backing
-
 Mode = Literal["r+", "r", "c"]
+T = TypeVar("T")
 
 
 class Mapping(mmap.mmap):
     """A range of addresses that we reserved, with a segment's data mapped over it from offset `start`."""
 
     __slots__ = (
-        "address", "aliases", "backing", "clean_at_fault", "descriptor", "export_flag", "id", "is_file_kept",
-        "loan", "mode", "origin", "start", "store", "undo", "value",
+        "address", "aliases", "classic_handle", "clean_at_fault", "descriptor", "device", "export_flag", "id",
+        "is_file_kept", "loan", "mode", "origin", "start", "store", "undo", "value",
     )  # fmt: skip
 
     store: Store
     id: str
     descriptor: Descriptor
-    backing: "Backing"
+    # The GPU that has the data, or None if the host can read it; and on a GPU, its classic IPC handle if it has one.
+    device: int | None
+    classic_handle: bytes | None
     mode: Mode
     start: int
-    # Of the data. If the backing is a GPU, it is an address there, and the one page mapped here only keeps the hold.
+    # Of the data. On a GPU, it is an address there, and the one page mapped here only keeps the hold.
     address: int
     # By name, the values that this process published over this memory. They live as long as it does.
     aliases: "dict[str, Mapping] | None"
@@ -77,7 +79,7 @@ class Mapping(mmap.mmap):
 
     def was_modified(self, address: int, size: int) -> bool:
         """Whether this process sees other bytes there than the store has."""
-        if self.mode == "r+" or not size or self.backing.device is not None:
+        if self.mode == "r+" or not size or self.device is not None:
             return False
         # A write in mode "r" is rare, so where the kernel will not say, we take it that there was none.
         return procfs.has_private_pages(address, size, if_unknown=self.mode == "c")
@@ -87,7 +89,7 @@ class Mapping(mmap.mmap):
         # The check takes longer the larger the mapping is. But such a write is a page fault, and those are counted.
         usage = resource.getrusage(resource.RUSAGE_SELF)
         faults = os.getpid(), usage.ru_minflt + usage.ru_majflt
-        if self.backing.device is not None or (faults == self.clean_at_fault and usage.ru_minflt):
+        if self.device is not None or (faults == self.clean_at_fault and usage.ru_minflt):
             return False
         size = (
             trailer.GROWING_HEADER.unpack_from(self, self.start)[1] if self.descriptor.grows else self.descriptor.size
@@ -98,49 +100,82 @@ class Mapping(mmap.mmap):
         return False
 
 
-_by_id: dict[tuple[str, Mode], weakref.ref[Mapping]] = {}
-# In order of address.
-_sorted: list[tuple[int, weakref.ref[Mapping]]] = []
-# Not yet in `_sorted`: few mappings are ever looked for by address.
-_unsorted: list[weakref.ref[Mapping]] = []
-_clean_at = 64
-# True while those two lists are in use, under the fork guard. A signal handler or a finalizer that sees True has
-# interrupted that work, and may only read and append.
-_is_busy = False
+class Mappings(process.State):
+    is_inherited = True
+
+    def __init__(self) -> None:
+        self.by_id = WeakTable[tuple[str, Mode], Mapping]()
+        # In order of address.
+        self._sorted: list[tuple[int, weakref.ref[Mapping]]] = []
+        # Not yet in `_sorted`: few mappings are ever looked for by address.
+        self._unsorted: list[weakref.ref[Mapping]] = []
+        self._clean_at = 64
+        # True while those two lists are in use, under the guard. A signal handler or a finalizer that sees True has
+        # interrupted that work, and may only read and append.
+        self._is_busy = False
+
+    def add(self, mapping: Mapping) -> None:
+        if len(self._unsorted) > self._clean_at:
+            self._unless_busy(self._clean)
+        self._unsorted.append(weakref.ref(mapping))
+        if mapping.mode != "c":
+            self.by_id[mapping.id, mapping.mode] = mapping
+
+    def all(self) -> list[Mapping]:
+        return _alive([*self._unsorted, *(reference for _, reference in self._sorted)])
+
+    def containing(self, address: int) -> Mapping | None:
+        candidates = self._unless_busy(self._last_before, address)
+        for mapping in self.all() if candidates is None else candidates:
+            if 0 <= address - mapping.address < max(mapping.descriptor.size, 1):
+                return None if gc.is_finalized(mapping) else mapping
+        return None
+
+    def _unless_busy(self, work: Callable[..., T], *arguments: object) -> T | None:
+        with process.guard:
+            if self._is_busy:
+                return None
+            try:
+                self._is_busy = True
+                return work(*arguments)
+            finally:
+                self._is_busy = False
+
+    def _last_before(self, address: int) -> list[Mapping]:
+        if self._unsorted:
+            self._sort()
+        index = bisect.bisect_left(self._sorted, (address + 1,))
+        return [mapping] if index and (mapping := self._sorted[index - 1][1]()) is not None else []
+
+    def _sort(self) -> None:
+        count, ordered = len(self._unsorted), self._sorted
+        for mapping in _alive(self._unsorted[:count]):
+            start, stop = mapping.address, mapping.address + (mapping.descriptor.size or 1)
+            # Whatever began inside this range has been unmapped.
+            first = bisect.bisect_left(ordered, (start,))
+            ordered[first : bisect.bisect_left(ordered, (stop,), first)] = [(start, weakref.ref(mapping))]
+        del self._unsorted[:count]
+        if len(ordered) > 2 * self._clean_at:
+            self._clean()
+
+    def _clean(self) -> None:
+        count = len(self._unsorted)
+        self._unsorted[:count] = [reference for reference in self._unsorted[:count] if reference() is not None]
+        self._sorted[:] = [entry for entry in self._sorted if entry[1]() is not None]
+        self._clean_at = 2 * (len(self._sorted) + len(self._unsorted)) + 64
+
+
+def _alive(references: list[weakref.ref[Mapping]]) -> list[Mapping]:
+    return [mapping for reference in references if (mapping := reference()) is not None]
 
 
 def find(segment: str, mode: Mode) -> Mapping | None:
     """The mapping that this process already has. One that has or may get private writes is never handed out again."""
-    reference = _by_id.get((segment, mode))
-    mapping = None if reference is None else reference()
+    mapping = process.current[Mappings].by_id.get((segment, mode))
     # A finalized one is waiting for the GPU before it is unmapped, and that cannot be cancelled.
     if mapping is None or gc.is_finalized(mapping) or (mode == "r" and mapping.has_stray_write()):
         return None
     return mapping
-
-
-def containing(address: int) -> Mapping | None:
-    global _is_busy
-    with fork.guard:
-        if _is_busy:
-            candidates = all_references()
-        else:
-            try:
-                _is_busy = True
-                if _unsorted:
-                    _sort()
-                index = bisect.bisect_left(_sorted, (address + 1,))
-                candidates = [_sorted[index - 1][1]] if index else []
-            finally:
-                _is_busy = False
-    for reference in candidates:
-        if (mapping := reference()) is not None and 0 <= address - mapping.address < max(mapping.descriptor.size, 1):
-            return None if gc.is_finalized(mapping) else mapping
-    return None
-
-
-def all_references() -> list[weakref.ref[Mapping]]:
-    return [*_unsorted, *(reference for _, reference in _sorted)]
 
 
 def map_file(fd: int, length: int, mode: Mode) -> Mapping:
@@ -161,45 +196,15 @@ def map_file(fd: int, length: int, mode: Mode) -> Mapping:
     return mapping
 
 
-def register(mapping: Mapping, store: Store, segment: str, descriptor: Descriptor, backing: "Backing") -> Mapping:
-    """Record which segment a new mapping is, so that `find` and `containing` give it."""
-    global _is_busy
-    mapping.store, mapping.id, mapping.descriptor, mapping.backing = store, segment, descriptor, backing
+def register(
+    mapping: Mapping, store: Store, segment: str, descriptor: Descriptor, device: int | None = None
+) -> Mapping:
+    """Record which segment a new mapping is, so that `find` and `Mappings.containing` give it."""
+    mapping.store, mapping.id, mapping.descriptor, mapping.device = store, segment, descriptor, device
     mapping.aliases = mapping.export_flag = mapping.loan = mapping.origin = mapping.value = None
     mapping.clean_at_fault, mapping.is_file_kept = None, False
-    reference = weakref.ref(mapping)
-    with fork.guard:
-        if len(_unsorted) > _clean_at and not _is_busy:
-            try:
-                _is_busy = True
-                _clean()
-            finally:
-                _is_busy = False
-        _unsorted.append(reference)
-        if mapping.mode != "c":
-            _by_id[segment, mapping.mode] = reference
+    process.current[Mappings].add(mapping)
     return mapping
-
-
-def _sort() -> None:
-    count = len(_unsorted)
-    for reference in _unsorted[:count]:
-        if (mapping := reference()) is not None:
-            start, stop = mapping.address, mapping.address + (mapping.descriptor.size or 1)
-            # Whatever began inside this range has been unmapped.
-            first = bisect.bisect_left(_sorted, (start,))
-            _sorted[first : bisect.bisect_left(_sorted, (stop,), first)] = [(start, reference)]
-    del _unsorted[:count]
-    if len(_sorted) + len(_by_id) > 4 * _clean_at:
-        _clean()
-
-
-def _clean() -> None:
-    global _clean_at
-    weak.prune_list(_unsorted)
-    _sorted[:] = [entry for entry in _sorted if entry[1]() is not None]
-    weak.prune_dict(_by_id)
-    _clean_at = 2 * (len(_sorted) + len(_unsorted)) + 64
 
 
 def _cannot_map(length: int) -> StoreFullError:

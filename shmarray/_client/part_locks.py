@@ -1,6 +1,7 @@
 """Locks on numbered parts of a held segment. They need no daemon, and the kernel releases those of a killed owner."""
 
 import collections
+import contextlib
 import functools
 import math
 import os
@@ -13,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from shmarray._client import Mapping
 from shmarray._client.creation import left_the_store
 from shmarray._client.locks import DeadlockError, claim
-from shmarray._os import File, fork, locks, native, tracking
+from shmarray._os import File, locks, native, tracking
 
 T = TypeVar("T")
 
@@ -97,15 +98,10 @@ class PartLocks:
         native.start_thread(watch, self.open())
 
     def open(self) -> File:
-        directory = self._store.opened()
-        with fork.guard:
-            try:
-                if directory is None:
-                    raise FileNotFoundError
-                tracking.track(file := directory.open(f"segments/{self._segment}", "r+"))
-            except FileNotFoundError:
-                raise left_the_store(self._store) from None
-        return file
+        if (directory := self._store.opened()) is not None:
+            with contextlib.suppress(FileNotFoundError):
+                return tracking.opened(directory.open, f"segments/{self._segment}", "r+")
+        raise left_the_store(self._store)
 
 
 class ShortLock:

@@ -16,7 +16,7 @@ from shmarray._store.directory import DAEMON_LOCK, Directory
 
 _PREFIX = "shmarray1:"
 _SECRET, _SIGNATURE, _CHECKSUM = 32, 16, 4
-# Words that most messages have, and that therefore take almost no room. They are a part of the format.
+# zlib's dictionary. It is a part of the format, so it stays as it is when these functions move.
 _COMMON = b"shmarray._objects.references _rebuild shmarray._objects.transit _array _attach "
 
 

@@ -1,9 +1,9 @@
 """Which store a call means, and this process's handles on it."""
 
 import os
-from collections.abc import Callable
+from typing import Protocol
 
-from shmarray._os import File, fork, locks, procfs, requirements, tracking
+from shmarray._os import File, locks, process, procfs, requirements, tracking
 from shmarray._os.sockets import Socket
 from shmarray._store import holds, settings
 from shmarray._store.directory import DAEMON_LOCK, Directory, ForeignStoreError
@@ -24,6 +24,8 @@ class Store:
         self._daemon_lock: File | None = None
         # The user who last opened it.
         self._user: int | None = None
+        # Whether the program has been told that it is another user's.
+        self.has_warned = False
 
     def daemon_runs(self) -> bool:
         """If no daemon runs, this also reopens `directory`, which may be stale."""
@@ -54,7 +56,7 @@ class Store:
 
     def check_descriptors(self) -> None:
         """Forget them if the program has forked, closed them or become another user since they were opened."""
-        fork.notice()
+        process.notice_fork()
         directory, lock = self.directory, self._daemon_lock
         if directory is not None and not (
             tracking.is_ours(directory) and (lock is None or tracking.is_ours(lock)) and self._user == os.geteuid()
@@ -75,7 +77,7 @@ class Store:
     def reopen(self) -> bool:
         """Open the directory that has the store's path now, and say whether its daemon runs."""
         directory = lock = None
-        with fork.guard:
+        with process.guard:
             tracking.abandon_lost()
             try:
                 tracking.track(directory := Directory(self.path))
@@ -101,37 +103,55 @@ class Store:
         self.allowance = 0
 
 
-# Functions that let go of what a backing need no longer keep. They never wait.
-before_each_call: list[Callable[[], None]] = []
-# Functions that wait, for some seconds or for None without limit, until another thread has freed what was dropped.
-late_frees: list[Callable[[float | None], None]] = []
+class LateFrees(Protocol):
+    """What frees memory some time after it was dropped, as that of a GPU must be."""
+
+    def drop_finished(self) -> None:
+        """Let go of what need no longer be kept. It never waits."""
+
+    def wait(self, seconds: float | None) -> None:
+        """Until what has been dropped is freed. None waits without limit."""
+
+
 # An idle GPU lets go of dropped memory well within this.
 PATIENCE = 0.1
-_by_path: dict[str, Store] = {}
-_by_settings: dict[tuple[str | None, str | None, int], Store] = {}
+
+
+class Stores(process.State):
+    is_inherited = True
+
+    def __init__(self) -> None:
+        self.by_path: dict[str, Store] = {}
+        self.by_settings: dict[tuple[str | None, str | None, int], Store] = {}
+        self.late_frees: LateFrees | None = None
+        # Bytes that this process has asked for since it last looked at how much memory is left.
+        self.unmeasured = 0
+
+    def after_fork(self) -> None:
+        self.late_frees = None
+        for store in known():
+            store.close()
 
 
 def at(path: str) -> Store:
-    store = _by_path.get(path)
-    if store is None:
+    by_path = process.current[Stores].by_path
+    if (store := by_path.get(path)) is None:
         requirements.check()
         # A process that goes through many stores keeps no descriptors of those that are gone.
-        for other in list(_by_path.values()):
-            if other.was_deleted():
-                other.close()
-        store = _by_path.setdefault(path, Store(path))
+        for other in filter(Store.was_deleted, known()):
+            other.close()
+        store = by_path.setdefault(path, Store(path))
     return store
 
 
 def current() -> Store:
     """The store that the environment selects now. Every call begins here."""
-    for action in before_each_call:
-        action()
+    if (stores := process.current[Stores]).late_frees is not None:
+        stores.late_frees.drop_finished()
     # Looked up each time, since a program may replace `os.environ` itself.
     key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
-    store = _by_settings.get(key)
-    if store is None:
-        store = _by_settings[key] = at(settings.store_path(*key[:2]))
+    if (store := stores.by_settings.get(key)) is None:
+        store = stores.by_settings[key] = at(settings.store_path(*key[:2]))
     return store
 
 
@@ -144,22 +164,10 @@ def to_look_at() -> Store:
 
 def wait_for_late_frees(seconds: float | None = None) -> bool:
     """Whether there may have been any. A call that has found no room, or its name in use, then tries again."""
-    for wait in late_frees:
-        wait(seconds)
-    return bool(late_frees)
+    if (late_frees := process.current[Stores].late_frees) is not None:
+        late_frees.wait(seconds)
+    return late_frees is not None
 
 
 def known() -> list[Store]:
-    return list(_by_path.values())
-
-
-def any_is_foreign() -> bool:
-    return any(map(Store.is_foreign, known()))
-
-
-def _close_all() -> None:
-    for store in list(_by_path.values()):
-        store.close()
-
-
-fork.at(fork.Step.FORGET_CONNECTIONS, _close_all)
+    return list(process.current[Stores].by_path.values())

@@ -8,10 +8,10 @@ import collections
 import contextlib
 import math
 import time
-import weakref
 from collections.abc import AsyncIterator
 
-from shmarray._os import fork, weak
+from shmarray._os import process
+from shmarray._os.weak import WeakTable
 
 
 class Line:
@@ -21,20 +21,14 @@ class Line:
         self.found: object = None
 
 
-_lines: dict[object, weakref.ref[Line]] = {}
-_prune_at = 64
+class Lines(process.State):
+    def __init__(self) -> None:
+        self._lines = WeakTable[object, Line]()
 
-
-def _line_for(key: object) -> Line:
-    global _prune_at
-    if (reference := _lines.get(key)) is not None and (line := reference()) is not None:
+    def line_for(self, key: object) -> Line:
+        if (line := self._lines.get(key)) is None:
+            self._lines[key] = line = Line()
         return line
-    with fork.guard:
-        if len(_lines) > _prune_at:
-            weak.prune_dict(_lines)
-            _prune_at = 2 * len(_lines) + 64
-        _lines[key] = weakref.ref(line := Line())
-    return line
 
 
 def finish(future: "asyncio.Future[bool]", result: bool) -> None:
@@ -46,7 +40,7 @@ def finish(future: "asyncio.Future[bool]", result: bool) -> None:
 async def turn(*key: object, until: float = math.inf) -> AsyncIterator[Line | None]:
     """Gives None if other tasks were still ahead at the monotonic time `until`."""
     loop = asyncio.get_running_loop()
-    line, ours = _line_for((id(loop), *key)), loop.create_future()
+    line, ours = process.current[Lines].line_for((id(loop), *key)), loop.create_future()
     line.waiting.append(ours)
     timer = None
     try:

@@ -11,9 +11,6 @@ from shmarray._store import protocol
 class BusyError(WaitTimeoutError, NotFoundError):
     """For a taken lock and a timeout of 0. Other calls then raise `NotFoundError`, but users expect a timeout here."""
 
-    # The path that pickles name.
-    __module__, __qualname__ = "shmarray._objects.locking", "_BusyError"
-
 
 def _memory_of(value: Mapping | catalog.Record) -> str:
     """An array that was published as a view of another shares that one's lock."""

@@ -14,7 +14,7 @@ import os
 from shmarray._client import Mapping, mapping as mappings
 from shmarray._client.connection import ask
 from shmarray._errors import NotFoundError
-from shmarray._os import File, fork, limits, locks, tracking
+from shmarray._os import File, limits, locks, tracking
 from shmarray._store import protocol
 from shmarray._store.directory import ForeignStoreError
 
@@ -59,6 +59,4 @@ def _open(segment: Mapping) -> File:
     if not limits.is_tmpfs(directory.short_path(".")):
         # On overlayfs a mapping keeps no lock. The segment is then a memfd, where it does.
         return ask(segment.store, protocol.Open(segment.id))[1][0]
-    with fork.guard:
-        tracking.track(file := directory.open(f"segments/{segment.id}"))
-    return file
+    return tracking.opened(directory.open, f"segments/{segment.id}")

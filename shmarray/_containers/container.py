@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from shmarray._arrays import Array
 from shmarray._client import store as stores
 from shmarray._client.creation import Naming
-from shmarray._pickling import adapters, culprits, sharing
+from shmarray._pickling import culprits, sharing
 
 
 class Container:
@@ -73,6 +73,3 @@ class Container:
             self._set(getattr(state["state"], "_state", state["state"]), state["attributes"])
         else:
             self._set(state)
-
-
-adapters.register(Container, adapters.CONTAINERS)

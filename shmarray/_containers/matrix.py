@@ -19,8 +19,9 @@ from shmarray._arrays.table import Table
 from shmarray._client import attachment, creation, store as stores
 from shmarray._containers.container import Container
 from shmarray._errors import MismatchError, NotFoundError
+from shmarray._interop import adapters
 from shmarray._os import ordering
-from shmarray._pickling import adapters, making, sharing, values
+from shmarray._pickling import making, sharing, values
 from shmarray._store import holds
 
 # In DGL's order of preference.
@@ -63,7 +64,7 @@ class Matrix(Container):
             raise TypeError("a sparse.Matrix cannot be copied into this container; store one of its formats instead")
         self._mode = place.memory.mode
         # Writable whatever the mode: adding a format changes no value.
-        self._index = attachment.by_id(place.memory.store, place.memory.id, "r+", through_hold=False)
+        self._index = attachment.on_host.by_id(place.memory.store, place.memory.id, "r+", through_hold=False)
         self._slots = values.rebuild(self._index)
         self._attached = {self._first.format: self._first}
 
@@ -128,7 +129,7 @@ class Matrix(Container):
         if slot["ready"]:
             ordering.fence()
             try:
-                value = attachment.by_id(self._index.store, slot["id"].decode(), self._mode, through_hold=True)
+                value = attachment.on_host.by_id(self._index.store, slot["id"].decode(), self._mode, through_hold=True)
             except NotFoundError:  # It had overflowed, and the daemon died.
                 return False
             self._attached[format] = values.rebuild(value)

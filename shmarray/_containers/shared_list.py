@@ -7,7 +7,6 @@ import array
 import ctypes
 import enum
 import operator
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
@@ -18,7 +17,7 @@ from shmarray._api.sharing import share
 from shmarray._arrays import Array, layout
 from shmarray._client import catalog, store as stores
 from shmarray._containers.container import Container
-from shmarray._pickling import packing, records
+from shmarray._pickling import moved, packing, records
 
 T = TypeVar("T")
 
@@ -126,7 +125,7 @@ class SharedList(Container, Sequence[T]):
         encoding, data = self._state[0][chunk], self._state[1][chunk][self._starts[index] : self._stops[index]]
         if encoding == _Encoding.RECORD:
             return records.read(data)
-        return data.tobytes() if encoding == _Encoding.BYTES else pickle.loads(data.data)
+        return data.tobytes() if encoding == _Encoding.BYTES else moved.loads(data.data)
 
     def _find_records(self, positions: Array) -> records.Found | None:
         encodings, chunks, chunk_of, starts, stops = self._state

@@ -13,11 +13,10 @@ from shmarray._arrays.growing import ALWAYS_KEPT, Growing
 from shmarray._client import store as stores
 from shmarray._containers.container import Container
 from shmarray._containers.string_heap import StringHeap, record
+from shmarray._interop import adapters
 from shmarray._os import ordering
-from shmarray._pickling import adapters
 
 # Pickles name it here.
-from shmarray._pickling.frozen import filled_vector as _filled
 
 # A process of 0.1 would go on reading memory that has been given back. It takes four items, and this for the dtype.
 _GIVES_BACK = "this Vector needs shmarray 0.2 or later; upgrade"
@@ -357,3 +356,10 @@ def _as_elements(values: Any, element: dtypes.DType, row: tuple[int, ...]) -> Ar
 
 def _kind(dtype: dtypes.DType) -> str:
     return ("i" if "int" in dtype.name else "f") if dtypes.is_extension(dtype) else dtype.kind
+
+
+def _filled(dtype: Any, elements: Iterable[object]) -> Any:
+    """Pickles name this."""
+    vector: Any = Vector(dtype)
+    vector.extend(elements)
+    return vector

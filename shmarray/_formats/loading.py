@@ -13,7 +13,8 @@ from shmarray._errors import FormatError, MismatchError
 from shmarray._formats import choice, parquet, reading, sources, tables
 from shmarray._formats.sources import Contents, Request, Unread
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters, sharing, values
+from shmarray._interop import adapters
+from shmarray._pickling import sharing, values
 
 
 def load(

@@ -14,7 +14,7 @@ from shmarray._client.backings import user_file
 from shmarray._errors import FormatError
 from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
 
 MAGIC = np.lib.format.MAGIC_PREFIX
 _LENGTHS = {1: struct.Struct("<H"), 2: struct.Struct("<I"), 3: struct.Struct("<I")}

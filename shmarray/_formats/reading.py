@@ -5,7 +5,7 @@ import os
 
 from shmarray._arrays import Array, dtypes, layout, memories, places
 from shmarray._arrays.table import Table, describe_bytes
-from shmarray._client import Mode, Store, attachment, creation, parallel
+from shmarray._client import Mode, Store, attachment, parallel
 from shmarray._client.backings.user_file import MappedFile
 from shmarray._errors import FormatError
 from shmarray._formats.sources import Progress, Source, Unread
@@ -46,14 +46,14 @@ def _map_file(store: Store, source: Source, table: Table, mode: Mode, is_dict: b
         if mode == "r+" and 512 * status.st_blocks < status.st_size:
             # A write into a hole would be a bus error on a full disk.
             fill_holes(file.fileno(), 0, status.st_size)
-        backing = MappedFile(file, path, mode, min(entry.offset for entry in table.entries))
-        return making.fill(creation.allocate(store, descriptor, backing).mapping, table)
+        table.backing = MappedFile(file, path, mode, min(entry.offset for entry in table.entries))
+        return making.store_arrays(store, table, descriptor)
 
 
 def in_mode(arrays: list[Array], mode: Mode) -> list[Array]:
     """Arrays that `read_arrays` gave, as if they had been mapped."""
     found = [place for place in map(places.locate, arrays) if place is not None]
-    memory = attachment.by_id(found[0].memory.store, found[0].memory.id, mode, through_hold=False)
+    memory = attachment.on_host.by_id(found[0].memory.store, found[0].memory.id, mode, through_hold=False)
     return [places.array_at(memory, memory, place.entry(array)) for place, array in zip(found, arrays, strict=True)]
 
 
@@ -69,10 +69,7 @@ def read_arrays(
     table = Table(gpu.backing(device))
     for array, dtype in zip(unread, stored, strict=True):
         table.add_room(layout.packed_entry(array.shape, dtype, array.fortran, array.dims), array.nbytes)
-    if is_dict:
-        arrays = making.store_bytes(store, table)
-    else:
-        arrays = making.fill(creation.allocate(store, table.describe(), table.backing).mapping, table)
+    arrays = making.store_bytes(store, table) if is_dict else making.store_arrays(store, table, table.describe())
     chunk = _BYTES_PER_READ if device is None else gpu.CHUNK
     steps = [
         (source, array, start)

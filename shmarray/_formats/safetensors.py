@@ -15,7 +15,7 @@ from shmarray._arrays import dtypes
 from shmarray._errors import FormatError
 from shmarray._formats import targets
 from shmarray._formats.sources import Contents, Source, Unread
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
 
 _LENGTH = struct.Struct("<Q")
 # The format's own limit.

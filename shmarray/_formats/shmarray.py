@@ -14,8 +14,9 @@ from shmarray._arrays import Array, device_of, dtypes, layout
 from shmarray._errors import Error, FormatError, MismatchError
 from shmarray._formats import checksums, sources, tables, targets
 from shmarray._formats.sources import Contents, Request, Source, Unread
+from shmarray._interop import adapters
 from shmarray._os.memory import round_up
-from shmarray._pickling import adapters, culprits, packing, values
+from shmarray._pickling import culprits, packing, values
 from shmarray._store.descriptor import TENSOR
 
 MAGIC = b"\x89SHMARR\n"

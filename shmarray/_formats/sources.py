@@ -18,8 +18,8 @@ import numpy as np
 from shmarray._arrays import Array, dtypes, layout
 from shmarray._client import Mode
 from shmarray._errors import FormatError, MismatchError
+from shmarray._interop import adapters
 from shmarray._os import File, memory
-from shmarray._pickling import adapters
 
 Progress = Callable[[int, int], None]
 

@@ -11,7 +11,7 @@ import numpy as np
 from shmarray import _extras as extras
 from shmarray._errors import Error, FormatError
 from shmarray._formats.sources import Request
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
 
 FRAMEWORKS = ("pandas", "polars")
 

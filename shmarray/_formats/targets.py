@@ -10,7 +10,7 @@ from shmarray._arrays import Array, device_of, places
 from shmarray._containers.vector import Vector
 from shmarray._errors import CudaError, FormatError
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
 
 _ELEMENTS_PER_WRITE = 1 << 21
 

@@ -10,7 +10,8 @@ from shmarray import _extras as extras
 from shmarray._errors import FormatError
 from shmarray._formats import npz, tables, targets
 from shmarray._formats.sources import Contents, Source
-from shmarray._pickling import adapters, culprits
+from shmarray._interop import adapters
+from shmarray._pickling import culprits
 
 # The format before zip archives begins with a pickle of this number, in any protocol.
 OLD_MAGIC = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from shmarray._client import Mapping, Mode, Store, backings, mapping as mappings
+from shmarray._client import Mapping, Mode, Store, mapping as mappings
 from shmarray._client.backings import Backing, Draft
 from shmarray._client.connection import Answer, ask
 from shmarray._client.pages import Piece
@@ -31,9 +31,9 @@ class GpuMemory(Backing):
     # What cudaMalloc gives, and so what kernels count on.
     alignment = 256
 
-    def __init__(self, device: int = 0, classic: bool = False, classic_handle: bytes | None = None) -> None:
-        # Whether new memory is to be behind a classic IPC handle; and that handle, once the memory is mapped.
-        self.device, self.classic, self.classic_handle = device, classic, classic_handle
+    def __init__(self, device: int = 0, classic: bool = False) -> None:
+        # Whether new memory is to be behind a classic IPC handle.
+        self.device, self.classic = device, classic
 
     def describe(self, descriptor: Descriptor) -> None:
         descriptor.gpu, descriptor.needs = devices.describe(self.device), (CUDA,)
@@ -90,9 +90,5 @@ class GpuMemory(Backing):
             mapping.undo = release.Deferred(unmap)
         else:
             raise CudaError("this value's GPU memory went with the daemon's helper, which was killed; share it again")
-        return mappings.register(
-            mapping, store, segment, descriptor, GpuMemory(device, classic_handle=held.classic_handle)
-        )
-
-
-backings.register("gpu", GpuMemory())
+        mapping.classic_handle = held.classic_handle
+        return mappings.register(mapping, store, segment, descriptor, device)

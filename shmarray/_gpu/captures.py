@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from shmarray._errors import CudaError
 from shmarray._gpu import driver
 from shmarray._gpu.driver import CapturingError
-from shmarray._os import fork, native
+from shmarray._os import native, process
 
 # Between two looks at a capture. One lasts from milliseconds to seconds.
 PAUSE = 0.02
@@ -32,20 +32,19 @@ class _Capture(NamedTuple):
     earlier_work: driver.Event
 
 
-# By the id of the object whose method began it.
-_running: dict[int, _Capture] = {}
-# No capture begins while we have it.
-_lock = native.RLock()
-_wrapped: set[type] = set()
+class Captures(process.State):
+    def __init__(self) -> None:
+        # By the id of the object whose method began it.
+        self.running: dict[int, _Capture] = {}
+        # No capture begins while we have it.
+        self.lock = native.RLock()
 
 
-def _start_child() -> None:
-    global _lock
-    _lock = native.RLock()
-    _running.clear()
+class Wrapped(process.State):
+    is_inherited = True
 
-
-fork.at(fork.Step.FORGET_GPU, _start_child)
+    def __init__(self) -> None:
+        self.classes: set[type] = set()
 
 
 def _torchs_stream(_: object) -> int:
@@ -64,17 +63,18 @@ _KNOWN: list[tuple[str, str, str, str, Callable[[Any], int]]] = [
 def watch() -> None:
     """Wrap the methods of the libraries that have been imported by now."""
     for module, name, begin, end, stream_of in _KNOWN:
-        if (cls := getattr(sys.modules.get(module), name, None)) is not None and cls not in _wrapped:
+        cls = getattr(sys.modules.get(module), name, None)
+        if cls is not None and cls not in process.current[Wrapped].classes:
             wrap(cls, begin, end, stream_of)
 
 
 def wrap(cls: type, begin: str, end: str, stream_of: Callable[[Any], int]) -> None:
     @functools.wraps(original_begin := getattr(cls, begin))
     def begin_capture(self: object, *arguments: object, **options: object) -> object:
-        with _lock, contextlib.ExitStack() as on_failure:
+        with process.current[Captures].lock, contextlib.ExitStack() as on_failure:
             # The library itself says what is wrong with the stream.
             with contextlib.suppress(CudaError):
-                if driver.is_started() and id(self) not in _running:
+                if driver.is_started() and id(self) not in process.current[Captures].running:
                     on_failure.callback(_forget, id(self))
                     _note(id(self), stream_of(self))
             result = original_begin(self, *arguments, **options)
@@ -88,9 +88,9 @@ def wrap(cls: type, begin: str, end: str, stream_of: Callable[[Any], int]) -> No
         finally:
             _forget(id(self))
 
-    with fork.guard:
-        if cls not in _wrapped:
-            _wrapped.add(cls)
+    with process.guard:
+        if cls not in process.current[Wrapped].classes:
+            process.current[Wrapped].classes.add(cls)
             setattr(cls, begin, begin_capture)
             setattr(cls, end, end_capture)
 
@@ -98,21 +98,23 @@ def wrap(cls: type, begin: str, end: str, stream_of: Callable[[Any], int]) -> No
 def _note(key: int, stream: int) -> None:
     device = driver.current_device() if (own := driver.device_of_stream(stream)) is None else own
     if not driver.is_capturing(stream, device):
-        _running[key] = _Capture(native.thread.get_ident(), stream, driver.event_after(device, stream))
+        process.current[Captures].running[key] = _Capture(
+            native.thread.get_ident(), stream, driver.event_after(device, stream)
+        )
 
 
 def _forget(key: int) -> None:
-    with _lock, contextlib.suppress(CudaError):
-        if (capture := _running.pop(key, None)) is not None:
+    with process.current[Captures].lock, contextlib.suppress(CudaError):
+        if (capture := process.current[Captures].running.pop(key, None)) is not None:
             capture.earlier_work.destroy()
 
 
 def order_after_earlier_work(first: int, then: int, device: int) -> None:
     """As `driver.order`, where `first` may be capturing. What it captures is no work yet."""
-    with _lock:
+    with process.current[Captures].lock:
         if not driver.is_capturing(first, device):
             return driver.order(first, then, device)
-        for capture in _running.values():
+        for capture in process.current[Captures].running.values():
             if capture.stream == first:
                 return capture.earlier_work.hold_up(then)
     wait_for_device(device)
@@ -123,8 +125,9 @@ def wait_for_device(device: int, *, is_patient: bool = True) -> None:
     watch()
     until = time.monotonic() + PATIENCE * is_patient
     while True:
-        with _lock:
-            threads = [each.thread for each in _running.values() if each.earlier_work.device == device]
+        with process.current[Captures].lock:
+            running = process.current[Captures].running.values()
+            threads = [each.thread for each in running if each.earlier_work.device == device]
             if not threads and not driver.is_capturing(_LEGACY_STREAM, device):
                 end = driver.event_after_all(device)
                 break

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shmarray._errors import CudaError
+from shmarray._os import process
 
 INSTALL = "install shmarray's `cuda12` or `cuda13` extra, whichever `nvidia-smi` shows: `pip install '.[cuda13]'`"
 # The least that every driver's CU_DEVICE_ATTRIBUTE_MAX_PITCH allows.
@@ -40,8 +41,11 @@ _FIRST_WITH_CONTEXT_EVENTS = 12050
 # Before that cuda-bindings, a thread that waits for the GPU would stop all others.
 _FIRST_TO_RELEASE_THE_GIL = (12, 9, 1)
 
-_bindings: Any = None
-_user_pid: int | None = None
+
+class Driver(process.State):
+    is_inherited = True
+    bindings: Any = None
+    user_pid: int | None = None
 
 
 class CapturingError(CudaError):
@@ -49,8 +53,8 @@ class CapturingError(CudaError):
 
 
 def api() -> Any:
-    global _bindings, _user_pid
-    if _user_pid is None:
+    state = process.current[Driver]
+    if state.user_pid is None:
         try:
             from cuda.bindings import __version__, driver
         except ImportError as error:
@@ -64,18 +68,18 @@ def api() -> Any:
                 "there is no NVIDIA driver (libcuda.so.1); install one, or start the container with `--gpus all`"
             ) from None
         _check("cuInit", status)
-        _bindings, _user_pid = driver, os.getpid()
-    elif _user_pid != os.getpid():
+        state.bindings, state.user_pid = driver, os.getpid()
+    elif state.user_pid != os.getpid():
         raise CudaError(_FORKED)
-    return _bindings
+    return state.bindings
 
 
 def is_started() -> bool:
-    return _user_pid == os.getpid()
+    return process.current[Driver].user_pid == os.getpid()
 
 
 def was_inherited() -> bool:
-    return _user_pid not in (None, os.getpid())
+    return process.current[Driver].user_pid not in (None, os.getpid())
 
 
 def call(function: str, *arguments: object) -> Any:

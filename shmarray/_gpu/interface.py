@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from shmarray._arrays import Array, OnGpu, copying
+from shmarray._client.attachment import host_backing
 from shmarray._client.backings import Backing
 from shmarray._client.backings.shared_memory import SHARED_MEMORY
 from shmarray._errors import CudaError
@@ -15,6 +16,7 @@ from shmarray._gpu.pinning import is_pinned as is_pinned, pin as pin, pin_whole 
 from shmarray._gpu.prefetching import Prefetch as Prefetch
 from shmarray._gpu.release import keep_for_all_work as keep_for_all_work
 from shmarray._gpu.staging import CHUNK as CHUNK, Upload as Upload
+from shmarray._store.descriptor import Descriptor
 
 start = driver.api
 
@@ -29,6 +31,10 @@ def why_unavailable() -> str | None:
 
 def backing(device: int | None, *, classic: bool = False) -> Backing:
     return SHARED_MEMORY if device is None else GpuMemory(device, classic)
+
+
+def backing_of(descriptor: Descriptor) -> Backing:
+    return host_backing(descriptor) if descriptor.gpu is None else GpuMemory()
 
 
 def copy(dst: Array, src: Array, stream: Any = None) -> None:

@@ -17,7 +17,7 @@ from shmarray._client import Mapping
 from shmarray._client.connection import ask
 from shmarray._errors import CudaError, NotFoundError
 from shmarray._gpu import captures, driver, release
-from shmarray._os import fork, memory, native
+from shmarray._os import memory, native, process
 from shmarray._store import protocol
 
 _Range = tuple[int, int]
@@ -31,19 +31,12 @@ class _Registration:
         self.ranges: set[_Range] = set()
 
 
-# By the id of the mapping or the owner.
-_registered: dict[int, _Registration] = {}
-# Not the fork guard, which every call needs: the driver may take seconds to pin, and may wait for the GPU.
-_lock = native.RLock()
-
-
-def _start_child() -> None:
-    global _lock
-    _lock = native.RLock()
-    _registered.clear()
-
-
-fork.at(fork.Step.FORGET_GPU, _start_child)
+class Pins(process.State):
+    def __init__(self) -> None:
+        # By the id of the mapping or the owner.
+        self.registered: dict[int, _Registration] = {}
+        # Not the fork guard, which every call needs: the driver may take seconds to pin, and may wait for the GPU.
+        self.lock = native.RLock()
 
 
 def _whole_of(array: Array) -> Mapping | Array:
@@ -56,9 +49,9 @@ def _whole_of(array: Array) -> Mapping | Array:
 
 def pin(array: Array) -> None:
     if array.nbytes:
-        if not isinstance(whole := _whole_of(array), Mapping) and id(whole) not in _registered:
+        if not isinstance(whole := _whole_of(array), Mapping) and id(whole) not in process.current[Pins].registered:
             _finish_with_dropped_arrays()
-        with _lock:
+        with process.current[Pins].lock:
             ranges = _register(whole).ranges
             ranges.add(layout.byte_range(array))
             # A loader waits for copies from a slot only if it pinned that slot itself, so it must not reuse this one.
@@ -69,21 +62,22 @@ def pin(array: Array) -> None:
 def _finish_with_dropped_arrays() -> None:
     """One of them may lie in the same buffer; and a loop that pins must not get ahead of the freeing."""
     release.look_for_drops()
-    if any(each.is_private and not release.is_watched(key) for key, each in _registered.copy().items()):
+    registered = process.current[Pins].registered.copy()
+    if any(each.is_private and not release.is_watched(key) for key, each in registered.items()):
         release.wait_for_dropped_memory()
 
 
 def pin_whole(mapping: Mapping) -> None:
     """For as long as it is mapped. If the driver refuses, it stays pageable, which is slower and safe."""
     try:
-        with _lock:
+        with process.current[Pins].lock:
             _register(mapping).ranges.add(_WHOLE)
     except CudaError as error:
         warnings.warn(f"a batch could not be pinned: {error}", stacklevel=1)
 
 
 def _register(whole: Mapping | Array) -> _Registration:
-    if (found := _registered.get(id(whole))) is not None:
+    if (found := process.current[Pins].registered.get(id(whole))) is not None:
         return found
     if isinstance(whole, Mapping):
         if whole.descriptor.grows:
@@ -103,7 +97,7 @@ def _register(whole: Mapping | Array) -> _Registration:
     except BaseException:
         _make_private_again(whole)
         raise
-    _registered[id(whole)] = registration
+    process.current[Pins].registered[id(whole)] = registration
     _after_last_drop(whole, functools.partial(_unregister, id(whole)))
     return registration
 
@@ -141,26 +135,26 @@ def _make_private_again(whole: Mapping | Array) -> None:
 
 
 def _unregister(key: int) -> None:
-    if (registration := _registered.pop(key, None)) is not None:
+    if (registration := process.current[Pins].registered.pop(key, None)) is not None:
         driver.unpin(registration.device, registration.address)
 
 
 def unpin(array: Array) -> None:
     whole, (start, stop) = _whole_of(array), layout.byte_range(array)
-    with _lock:
-        if (registration := _registered.get(id(whole))) is None:
+    with process.current[Pins].lock:
+        if (registration := process.current[Pins].registered.get(id(whole))) is None:
             return
         registration.ranges = set(filter(lambda each: not start <= each[0] < each[1] <= stop, registration.ranges))
         if registration.ranges:
             return
     captures.wait_for_all()
-    with _lock:
+    with process.current[Pins].lock:
         # Another thread may have pinned or unpinned it meanwhile.
-        if not registration.ranges and _registered.get(id(whole)) is registration:
+        if not registration.ranges and process.current[Pins].registered.get(id(whole)) is registration:
             _unregister(id(whole))
             _after_last_drop(whole, None)
             _make_private_again(whole)
 
 
 def is_pinned(array: Array) -> bool:
-    return array.nbytes > 0 and id(_whole_of(array)) in _registered
+    return array.nbytes > 0 and id(_whole_of(array)) in process.current[Pins].registered

@@ -18,7 +18,7 @@ class Prefetch:
         return any(driver.is_capturing(stream, self.device) for stream in consumers)
 
     def start(self, pairs: list[transfers.Pair], consumers: set[int]) -> None:
-        release.drop_finished()
+        release.pending.drop_finished()
         # The allocator may have given us memory that work on those streams still uses.
         for stream in consumers:
             captures.order_after_earlier_work(stream, self._stream, self.device)

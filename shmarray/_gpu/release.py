@@ -15,10 +15,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from shmarray._client import Mapping, mapping as mappings, store as stores
+from shmarray._client import Mapping, store as stores
+from shmarray._client.mapping import Mappings
 from shmarray._errors import CudaError
 from shmarray._gpu import captures, driver
-from shmarray._os import fork, native
+from shmarray._os import native, process
+
+# Seconds between two looks for watched arrays that nobody else has.
+_LOOK = 0.25
 
 
 class _Marker:
@@ -46,10 +50,8 @@ class _Worker:
 
     def start(self) -> None:
         captures.watch()
-        with fork.guard:
-            if drop_finished not in stores.before_each_call:
-                stores.before_each_call.append(drop_finished)
-                stores.late_frees.append(_holds.catch_up)
+        with process.guard:
+            process.current[stores.Stores].late_frees = pending
             if self.thread is None:
                 self.thread = native.start_thread(self._run)
                 # It must not be inside the driver while that shuts down.
@@ -83,7 +85,7 @@ class _Worker:
                 except driver.CapturingError:
                     self._put_off.extend(items)
                 except CudaError as error:
-                    _abandoned.extend(items)
+                    pending.abandoned.extend(items)
                     self.failure = str(error)
                 items.clear()
             for marker in markers:
@@ -93,7 +95,7 @@ class _Worker:
 
     def _next_items(self) -> list[Any]:
         items: list[Any] = []
-        is_looking = self is _deferred and bool(_watched)
+        is_looking = self is pending.deferred and bool(pending.watched)
         with contextlib.suppress(_queue.Empty):
             items.append(self.items.get(timeout=captures.PAUSE if self._put_off else _LOOK if is_looking else None))
         if is_looking:
@@ -103,9 +105,6 @@ class _Worker:
         return items
 
 
-_abandoned: list[object] = []
-
-
 def _release(items: list[Any]) -> None:
     captures.wait_for_all(is_patient=False)
     for item in items:
@@ -113,26 +112,57 @@ def _release(items: list[Any]) -> None:
             item.undo()
 
 
-# What each pending event keeps alive.
-_kept: dict[int, tuple[driver.Event, object]] = {}
-_kept_lock = native.RLock()
-
-
 def _wait_for_events(events: list[driver.Event]) -> None:
     for event in events:
         event.wait()
-        with _kept_lock:
-            things = _kept.pop(id(event), None)
+        with pending.kept_lock:
+            things = pending.kept.pop(id(event), None)
         event.destroy()
         del things
 
 
-# They are apart, so that a call which waits for one kind waits for no other.
-# Mappings whose hold on the store must last until the GPU has done with them.
-_holds = _Worker(_release)
-# What only the driver and this process know of.
-_deferred = _Worker(_release)
-_events = _Worker(_wait_for_events)
+class Pending(process.State):
+    # Inherited, since finalizers are bound to the queues. A child may not call the driver, so it is urgent.
+    is_inherited = is_urgent = True
+
+    def __init__(self) -> None:
+        # The threads are apart, so that a call which waits for one kind waits for no other.
+        # For mappings whose hold on the store must last until the GPU has done with them.
+        self.holds = _Worker(_release)
+        # For what only the driver and this process know of.
+        self.deferred = _Worker(_release)
+        self.events = _Worker(_wait_for_events)
+        # What each pending event keeps alive.
+        self.kept: dict[int, tuple[driver.Event, object]] = {}
+        self.kept_lock = native.RLock()
+        self.abandoned: list[object] = []
+        # By id: arrays that NumPy would free at once, with nothing to put that off. So we have the last reference.
+        self.watched: dict[int, tuple[object, Callable[[], object]]] = {}
+
+    def drop_finished(self) -> None:
+        # Calls for the host go on after the GPU has failed.
+        if self.kept and not self.events.failure:
+            with self.kept_lock, contextlib.suppress(CudaError):
+                for key, _ in filter(lambda item: item[1][0].is_done(), list(self.kept.items())):
+                    self.kept.pop(key, None)
+
+    def wait(self, seconds: float | None) -> None:
+        self.holds.catch_up(seconds)
+
+    def after_fork(self) -> None:
+        if driver.was_inherited():
+            for mapping in process.current[Mappings].all():
+                before_unmapping(mapping, None)
+        self.kept_lock = native.RLock()
+        # In this order, since each may drop something into a later queue.
+        self.kept.clear()
+        self.abandoned.clear()
+        self.watched.clear()
+        for worker in (self.events, self.deferred, self.holds):
+            worker.forget()
+
+
+pending = process.current[Pending]
 
 
 def _puts_itself_in(worker: _Worker) -> Any:
@@ -142,42 +172,36 @@ def _puts_itself_in(worker: _Worker) -> Any:
 
 class _KnownToTheDriver(Mapping):
     __slots__ = ()
-    __del__ = _puts_itself_in(_holds)
+    __del__ = _puts_itself_in(pending.holds)
 
 
 class Deferred:
     """When this is dropped, `undo` is called, once the work that is then queued on any GPU has run."""
 
-    __del__ = _puts_itself_in(_deferred)
+    __del__ = _puts_itself_in(pending.deferred)
 
     def __init__(self, undo: Callable[[], object]) -> None:
         self.undo = undo
-        _deferred.start()
+        pending.deferred.start()
 
 
 def before_unmapping(mapping: Mapping, undo: Callable[[], None] | None) -> None:
     """Have `undo` called after the last drop, once the GPU has done its work. None cancels that."""
     if undo is not None:
-        _holds.start()
+        pending.holds.start()
         mapping.undo = undo
     mapping.__class__ = Mapping if undo is None else _KnownToTheDriver
-
-
-# By id: arrays that NumPy would free at their last drop, with nothing to put that off. So we have the last reference.
-_watched: dict[int, tuple[object, Callable[[], object]]] = {}
-# Seconds between two looks for those that nobody else has.
-_LOOK = 0.25
 
 
 def before_freeing(array: object, undo: Callable[[], object] | None) -> None:
     """As `before_unmapping`, for a private array. `undo` runs while the array still has its memory."""
     if undo is None:
-        _watched.pop(id(array), None)
+        pending.watched.pop(id(array), None)
     else:
-        _deferred.start()
-        _watched[id(array)] = array, undo
+        pending.deferred.start()
+        pending.watched[id(array)] = array, undo
         # So that the thread begins to look.
-        _deferred.items.put(_Marker(then_stop=False))
+        pending.deferred.items.put(_Marker(then_stop=False))
 
 
 def _references(pair: tuple[object, object]) -> int:
@@ -186,20 +210,20 @@ def _references(pair: tuple[object, object]) -> int:
 
 def look_for_drops() -> None:
     unshared = _references((object(), None))
-    for key, pair in _watched.copy().items():
-        if _references(pair) <= unshared and _watched.pop(key, None) is pair:
+    for key, pair in pending.watched.copy().items():
+        if _references(pair) <= unshared and pending.watched.pop(key, None) is pair:
             Deferred(lambda pair=pair: pair[1]())  # type: ignore[misc]
 
 
 def is_watched(key: int) -> bool:
-    return key in _watched
+    return key in pending.watched
 
 
 def keep_for_all_work(things: list[Any], patience: float) -> None:
     """Empty the list once the work that is now queued on any GPU has run. Wait `patience` seconds for earlier ones."""
     if patience:
-        _deferred.catch_up(patience)
-    failure, _deferred.failure = _deferred.failure, ""
+        pending.deferred.catch_up(patience)
+    failure, pending.deferred.failure = pending.deferred.failure, ""
     Deferred(things.clear)
     if failure:
         raise CudaError(failure)
@@ -212,43 +236,14 @@ def keep_until_done(things: object, device: int, stream: int) -> None:
             return
         event = driver.event_after(device, stream)
     except CudaError:
-        _abandoned.append(things)
+        pending.abandoned.append(things)
         raise
-    _events.start()
-    with _kept_lock:
-        _kept[id(event)] = event, things
-    _events.items.put(event)
-
-
-def drop_finished() -> None:
-    """Let go of what is kept for work that has run, without waiting for the thread to get its turn."""
-    fork.notice()
-    # Calls for the host go on after the GPU has failed.
-    if _kept and not _events.failure:
-        with _kept_lock, contextlib.suppress(CudaError):
-            for key, _ in filter(lambda item: item[1][0].is_done(), list(_kept.items())):
-                _kept.pop(key, None)
+    pending.events.start()
+    with pending.kept_lock:
+        pending.kept[id(event)] = event, things
+    pending.events.items.put(event)
 
 
 def wait_for_dropped_memory() -> None:
-    _deferred.catch_up()
-    _holds.catch_up()
-
-
-def _start_child() -> None:
-    """A forked child has none of the threads, and may not call the driver."""
-    global _kept_lock
-    if driver.was_inherited():
-        for reference in mappings.all_references():
-            if (mapping := reference()) is not None:
-                before_unmapping(mapping, None)
-    _kept_lock = native.RLock()
-    # In this order, since each may drop something into a later queue.
-    _kept.clear()
-    _abandoned.clear()
-    _watched.clear()
-    for worker in (_events, _deferred, _holds):
-        worker.forget()
-
-
-fork.at(fork.Step.FORGET_GPU, _start_child)
+    pending.deferred.catch_up()
+    pending.holds.catch_up()

@@ -15,7 +15,7 @@ import numpy as np
 from shmarray._arrays import Array, layout, memories
 from shmarray._errors import CudaError
 from shmarray._gpu import driver, release
-from shmarray._os import fork
+from shmarray._os import process
 
 # Large enough that the Python for each costs less than its copy.
 CHUNK = 8 << 20
@@ -37,8 +37,9 @@ class _Loan:
     """The base of the arrays over a buffer."""
 
 
-_idle: collections.deque[_Buffer] = collections.deque()
-fork.at(fork.Step.FORGET_GPU, _idle.clear)
+class Staging(process.State):
+    def __init__(self) -> None:
+        self.idle: collections.deque[_Buffer] = collections.deque()
 
 
 def take(device: int, size: int) -> Array:
@@ -55,10 +56,11 @@ def take(device: int, size: int) -> Array:
 
 
 def _find_idle(size: int) -> _Buffer | None:
-    for buffer in reversed(_idle.copy()):
+    idle = process.current[Staging].idle
+    for buffer in reversed(idle.copy()):
         try:
             if buffer.size == size:
-                _idle.remove(buffer)
+                idle.remove(buffer)
                 return buffer
         except ValueError:  # Another thread has taken it.
             pass
@@ -66,10 +68,11 @@ def _find_idle(size: int) -> _Buffer | None:
 
 
 def _give_back(buffer: _Buffer) -> None:
-    _idle.append(buffer)
+    idle = process.current[Staging].idle
+    idle.append(buffer)
     try:
-        while sum(each.size for each in _idle.copy()) > _MOST_IDLE_BYTES:
-            _idle.popleft()
+        while sum(each.size for each in idle.copy()) > _MOST_IDLE_BYTES:
+            idle.popleft()
     except IndexError:
         pass
 

@@ -6,7 +6,8 @@ from typing import Any
 from shmarray._arrays import Array, OnGpu, dtypes, layout, memories, places
 from shmarray._errors import CudaError
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters, frozen
+from shmarray._interop.adapter import Adapter, Leaf, Options
+from shmarray._store.descriptor import ARRAY
 
 try:
     import cupy
@@ -59,7 +60,9 @@ def from_dlpack(producer: Any) -> Array:
     return _Array().array_of(cupy.from_dlpack(producer))
 
 
-class _Array(adapters.DLPack):
+class _Array(Adapter):
+    stored_as = ARRAY
+
     def array_of(self, obj: Any) -> Array:
         root: Array | None = getattr(obj.data.mem, "root", None)
         low, high = layout.extent(obj.shape, obj.strides, obj.itemsize)
@@ -69,8 +72,11 @@ class _Array(adapters.DLPack):
 
     bare = array_of
 
+    def leaf(self, obj: Any, options: Options) -> Leaf:
+        return Leaf(obj, self.array_of)
+
     def send(self, obj: Any) -> Any:
-        return NotImplemented if places.locate(array := self.array_of(obj)) is None else (frozen.cupy_array, (array,))
+        return NotImplemented if places.locate(array := self.array_of(obj)) is None else (from_array, (array,))
 
 
-adapters.register(cupy.ndarray, _Array())
+ADAPTERS = {cupy.ndarray: _Array()}

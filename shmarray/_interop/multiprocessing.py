@@ -10,13 +10,13 @@ import queue
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from shmarray import _extras
 from shmarray._client import tickets
 from shmarray._interop import private
 from shmarray._os import pipes
-from shmarray._pickling import transit
 
 # Where a connection has the inode that it writes to, and where a spawned child's `Popen` has its tickets.
 _DESTINATION, _WITHDRAW = "_shmarray_destination", "_shmarray_withdraw"
@@ -29,10 +29,6 @@ class _LastMessage(threading.local):
 _last = _LastMessage()
 
 
-def teach(pickler_class: Any, *, is_sender: bool = True) -> None:
-    transit.teach(pickler_class, _dumped, is_sender=is_sender)
-
-
 def _spawning_popen() -> Any:
     return private.find(multiprocessing.context, "get_spawning_popen", lambda: None)()
 
@@ -42,7 +38,7 @@ def is_starting_process() -> bool:
     return _spawning_popen() is not None
 
 
-def _dumped(issued: tickets.Issued) -> None:
+def dumped(issued: tickets.Issued) -> None:
     if not issued or (popen := _spawning_popen()) is None:
         _last.issued = issued
     else:
@@ -110,12 +106,14 @@ def _withdraw_when_joined(process: Any) -> None:
     process.join = join_and_withdraw
 
 
-teach(multiprocessing.reduction.ForkingPickler)
-_withdraw_when_joined(multiprocessing.process.BaseProcess)
-for _module in ("multiprocessing.connection", "multiprocess.connection", "billiard.connection"):
-    _extras.after_import(_module, functools.partial(_tie_when_sent, _module))
-for _module in ("multiprocessing.pool", "multiprocess.pool"):
-    _extras.after_import(_module, functools.partial(_withdraw_when_terminated, _module))
+def hook(teach: Callable[..., None]) -> None:
+    teach(multiprocessing.reduction.ForkingPickler)
+    _withdraw_when_joined(multiprocessing.process.BaseProcess)
+    for module in ("multiprocessing.connection", "multiprocess.connection", "billiard.connection"):
+        _extras.after_import(module, functools.partial(_tie_when_sent, module))
+    for module in ("multiprocessing.pool", "multiprocess.pool"):
+        _extras.after_import(module, functools.partial(_withdraw_when_terminated, module))
+
 
 # For what only its pickler can send, such as a `Connection` or a socket. Modules add to it as they are imported.
 REDUCERS: dict[type, Any] = private.find(multiprocessing.reduction.ForkingPickler, "_extra_reducers", {})

@@ -6,12 +6,12 @@ import numpy as np
 from numpy.ma import MaskedArray, getmask, getmaskarray
 
 from shmarray._interop import private
-from shmarray._pickling import Adapter, Options, adapters
+from shmarray._interop.adapter import Adapter, AnyArray, ArraySubclass, Options, pickles_like
 
 
-class _Masked(adapters.ArraySubclass):
+class _Masked(ArraySubclass):
     def for_class(self, cls: type) -> Adapter:
-        return self if adapters.pickles_like(cls, MaskedArray) else adapters.AnyArray()
+        return self if pickles_like(cls, MaskedArray) else AnyArray()
 
     def take_apart(self, obj: Any, options: Options) -> Any:
         # An unset fill value stays unset, because NumPy's default does not fit every dtype.
@@ -23,4 +23,4 @@ class _Masked(adapters.ArraySubclass):
         return MaskedArray.__new__, (type(obj), obj.data, mask, *rest)
 
 
-adapters.register(MaskedArray, _Masked())
+ADAPTERS = {MaskedArray: _Masked()}

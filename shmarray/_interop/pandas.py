@@ -8,7 +8,7 @@ import pandas
 
 from shmarray._arrays import places
 from shmarray._interop import pandas_writes, private
-from shmarray._pickling import Adapter, Options, adapters
+from shmarray._interop.adapter import Adapter, Options
 
 
 class _ArrowColumn(Adapter):
@@ -19,7 +19,9 @@ class _ArrowColumn(Adapter):
         return object.__new__, (type(obj),), vars(obj) | ({"_cache": {}} if "_cache" in vars(obj) else {})
 
     def send(self, obj: Any) -> Any:
-        is_shared = adapters.library("pyarrow").has_shared_buffer(obj.__arrow_array__().chunks)
+        from shmarray._interop import pyarrow
+
+        is_shared = pyarrow.has_shared_buffer(obj.__arrow_array__().chunks)
         return self.take_apart(obj, Options()) if is_shared else NotImplemented
 
 
@@ -43,12 +45,11 @@ class _Frame(Adapter):
         return obj.columns if isinstance(obj, pandas.DataFrame) else None
 
 
-adapters.register(pandas.DataFrame, _Frame())
-adapters.register(pandas.Series, _Frame())
+ADAPTERS: dict[type, Adapter] = {pandas.DataFrame: _Frame(), pandas.Series: _Frame()}
 if (_block := private.find(pandas, "_libs.internals.Block")) is not None:
-    adapters.register(_block, _Block())
+    ADAPTERS[_block] = _Block()
 if (_column := private.find(pandas, "arrays.ArrowExtensionArray")) is not None:
-    adapters.register(_column, _ArrowColumn())
+    ADAPTERS[_column] = _ArrowColumn()
 # Earlier releases write in place, as NumPy does.
 if int(pandas.__version__.partition(".")[0]) >= 3:
     pandas_writes.watch()

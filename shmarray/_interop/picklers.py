@@ -2,11 +2,11 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from shmarray import _extras
 from shmarray._interop import private
-from shmarray._interop.multiprocessing import teach
 
 # By module: the classes that pickle only for another process.
 _SENDERS = {
@@ -19,12 +19,12 @@ _LOKYS = ("joblib.externals.loky.backend.reduction", "loky.backend.reduction")
 _GENERAL = ("cloudpickle", "dill", "joblib.externals.cloudpickle")
 
 
-def _teach(module: str, name: str, *, is_sender: bool) -> None:
+def _teach(teach: Callable[..., None], module: str, name: str, *, is_sender: bool) -> None:
     if (pickler := private.find(sys.modules[module], name)) is not None:
         teach(pickler, is_sender=is_sender)
 
 
-def _teach_loky(name: str) -> None:
+def _teach_loky(teach: Callable[..., None], name: str) -> None:
     module = sys.modules[name]
     dump, current_pickler = private.find(module, "dump"), private.find(module, "get_loky_pickler")
     if dump is None or current_pickler is None:
@@ -39,9 +39,10 @@ def _teach_loky(name: str) -> None:
     module.dump = taught_dump  # type: ignore[attr-defined]
 
 
-for _module, _name in _SENDERS.items():
-    _extras.after_import(_module, functools.partial(_teach, _module, _name, is_sender=True))
-for _module in _GENERAL:
-    _extras.after_import(_module, functools.partial(_teach, _module, "Pickler", is_sender=False))
-for _module in _LOKYS:
-    _extras.after_import(_module, functools.partial(_teach_loky, _module))
+def hook(teach: Callable[..., None]) -> None:
+    for module, name in _SENDERS.items():
+        _extras.after_import(module, functools.partial(_teach, teach, module, name, is_sender=True))
+    for module in _GENERAL:
+        _extras.after_import(module, functools.partial(_teach, teach, module, "Pickler", is_sender=False))
+    for module in _LOKYS:
+        _extras.after_import(module, functools.partial(_teach_loky, teach, module))

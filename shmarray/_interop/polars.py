@@ -11,7 +11,7 @@ from typing import Any
 import polars
 
 from shmarray._errors import PrivateCopyWarning
-from shmarray._pickling import Adapter, Options, adapters
+from shmarray._interop.adapter import OTHER, Adapter, Options
 
 
 def _as_table(series: Any) -> Any:
@@ -41,7 +41,7 @@ class _Series(Adapter):
     is_tabular = True
 
     def for_class(self, cls: type) -> Adapter:
-        return self if cls is polars.Series else adapters.OTHER
+        return self if cls is polars.Series else OTHER
 
     def take_apart(self, obj: Any, options: Options) -> Any:
         if "pyarrow" not in sys.modules and importlib.util.find_spec("pyarrow") is None:
@@ -74,14 +74,18 @@ def _is_shared(series: Any) -> bool:
     if "pyarrow" not in sys.modules:
         return False
     table = _as_table(series.to_physical() if series.dtype == polars.Enum else series)
-    return table is not None and adapters.library("pyarrow").has_shared_buffer(table.column(0).chunks)
+    if table is None:
+        return False
+    from shmarray._interop.pyarrow import has_shared_buffer
+
+    return has_shared_buffer(table.column(0).chunks)
 
 
 class _Frame(Adapter):
     is_tabular = True
 
     def for_class(self, cls: type) -> Adapter:
-        return self if cls is polars.DataFrame else adapters.OTHER
+        return self if cls is polars.DataFrame else OTHER
 
     def keys(self, obj: Any) -> Iterable[object]:
         return obj.columns  # type: ignore[no-any-return]
@@ -93,5 +97,4 @@ class _Frame(Adapter):
         return self.take_apart(obj, Options()) if any(map(_is_shared, obj.get_columns())) else NotImplemented
 
 
-adapters.register(polars.Series, _Series())
-adapters.register(polars.DataFrame, _Frame())
+ADAPTERS = {polars.Series: _Series(), polars.DataFrame: _Frame()}

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow
 
 from shmarray._arrays import places
-from shmarray._pickling import Adapter, Options, adapters
+from shmarray._interop.adapter import OTHER, Adapter, Options
 
 # For the types that point into any number of buffers. pyarrow has them since its version 16.
 _WITHOUT_VIEWS = {"string_view": pyarrow.large_string(), "binary_view": pyarrow.large_binary()}
@@ -108,10 +108,12 @@ class _Table(_Tabular):
         return obj.schema.names  # type: ignore[no-any-return]
 
 
-adapters.register(pyarrow.Array, _Array())
-adapters.register(pyarrow.ChunkedArray, _Tabular())
-adapters.register(pyarrow.Buffer, _Buffer())
-adapters.register(pyarrow.Table, _Table())
-adapters.register(pyarrow.RecordBatch, _Table())
-# It speaks DLPack, and would otherwise come back as a NumPy array.
-adapters.register(pyarrow.Tensor, adapters.OTHER)
+ADAPTERS = {
+    pyarrow.Array: _Array(),
+    pyarrow.ChunkedArray: _Tabular(),
+    pyarrow.Buffer: _Buffer(),
+    pyarrow.Table: _Table(),
+    pyarrow.RecordBatch: _Table(),
+    # It speaks DLPack, and would otherwise come back as a NumPy array.
+    pyarrow.Tensor: OTHER,
+}

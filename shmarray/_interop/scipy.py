@@ -9,7 +9,7 @@ from typing import Any
 
 import scipy.sparse
 
-from shmarray._pickling import Adapter, Options, adapters
+from shmarray._interop.adapter import Adapter, Options
 
 
 def _canonical(matrix: Any) -> Any:
@@ -29,5 +29,5 @@ class _Compressed(Adapter):
         return NotImplemented
 
 
-for _name in ("csr_array", "csr_matrix", "csc_array", "csc_matrix", "bsr_array", "bsr_matrix"):
-    adapters.register(getattr(scipy.sparse, _name), _Compressed())
+_NAMES = ("csr_array", "csr_matrix", "csc_array", "csc_matrix", "bsr_array", "bsr_matrix")
+ADAPTERS = {getattr(scipy.sparse, name): _Compressed() for name in _NAMES}

@@ -12,8 +12,7 @@ from shmarray._arrays import Array, OnGpu, dtypes, layout, memories, places
 from shmarray._errors import CudaError
 from shmarray._gpu import interface as gpu
 from shmarray._interop import private, torch_optim
-from shmarray._pickling import adapters, frozen, transit
-from shmarray._pickling.adapters import Adapter, Leaf, Options
+from shmarray._interop.adapter import Adapter, Leaf, Options, TensorBytes, pickles_like
 from shmarray._store.descriptor import TENSOR
 
 if TYPE_CHECKING:
@@ -308,7 +307,7 @@ class _Tensor(Adapter):
         return Leaf(obj, array_of if options.by_reference else elements_of, ("tensor",))
 
     def take_apart(self, obj: Any, options: Options) -> Any:
-        can_cut = options.elements_only and adapters.pickles_like(type(obj), torch.Tensor)
+        can_cut = options.elements_only and pickles_like(type(obj), torch.Tensor)
         if can_cut and options.by_reference:
             can_cut = not any(_is_ours(each) and options.can_refer(bytes_of(each)) for each in _storages_of(obj))
         is_batch = options.keeps_types and not options.by_reference
@@ -337,8 +336,8 @@ class _Storage(Adapter):
         if not _is_ours(storage):
             return NotImplemented
         if dtype:
-            return frozen.torch_typed_storage, (storage, dtype)
-        return frozen.torch_storage, (transit.TensorBytes(bytes_of(storage)),)
+            return typed_storage, (storage, dtype)
+        return storage_of, (TensorBytes(bytes_of(storage)),)
 
 
 def _answer_for_our_storages(name: str, answer: Callable[[Any], object]) -> None:
@@ -357,11 +356,10 @@ def _private(obj: Any) -> Any:
     return obj
 
 
-adapters.register(torch.Tensor, _Tensor())
-adapters.register(torch.UntypedStorage, _Storage())
+ADAPTERS: dict[type, Adapter] = {torch.Tensor: _Tensor(), torch.UntypedStorage: _Storage()}
 # torch has announced that it will remove this class.
 if hasattr(torch, "TypedStorage"):
-    adapters.register(torch.TypedStorage, _Storage())
+    ADAPTERS[torch.TypedStorage] = _Storage()
 # `share_memory_` would move a storage into torch's own shared memory, and unmap ours under its views.
 _answer_for_our_storages("share_memory_", lambda storage: storage)
 _answer_for_our_storages("is_shared", lambda _: True)

@@ -1,7 +1,7 @@
 """Descriptors that neither Ctrl-C nor a fork in another thread can leak.
 
 A leaked descriptor of a segment is a holder for ever. So each one lives in an object that closes it in C when
-dropped. It is either opened and closed under `fork.guard`, or opened under it and passed to `tracking.track`.
+dropped. It is either opened and closed under `process.guard`, or opened under it and passed to `tracking.track`.
 """
 
 import ctypes

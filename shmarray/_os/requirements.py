@@ -6,7 +6,7 @@ import mmap
 import os
 
 from shmarray._errors import DaemonError
-from shmarray._os import fork, locks, memory
+from shmarray._os import locks, memory, process
 from shmarray._os.files import File, new_memfd
 
 _NEEDED = ("/proc/self/fd", "/proc/self/ns/pid", "/proc/meminfo")
@@ -20,7 +20,7 @@ def check() -> None:
         if not os.path.exists(path):
             raise DaemonError(f"shmarray needs {path}, which is missing; mount /proc")
     try:
-        with fork.guard:
+        with process.guard:
             kept = _mapping_keeps_lock()
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):

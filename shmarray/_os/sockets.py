@@ -6,7 +6,7 @@ import posix
 import struct
 from typing import Any
 
-from shmarray._os import File, fork, tracking
+from shmarray._os import File, process, tracking
 
 _CREDENTIALS = struct.Struct("iII")
 _RIGHTS_SPACE = _socket.CMSG_SPACE(4 * 4)
@@ -26,7 +26,7 @@ class Socket(_socket.socket):
 
 def new_socket() -> Socket:
     """A non-blocking packet socket that forked children do not inherit."""
-    with fork.guard:
+    with process.guard:
         made = [Socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)]
         # In a program that has closed its standard output, `print` would otherwise write to this socket.
         while made[-1].fileno() <= _LAST_STANDARD_STREAM:
@@ -47,7 +47,7 @@ def receive(connection: Socket, size: int, files: list[File]) -> bytes:
     """One packet that is ready, which is empty at the end of the stream. Its descriptors are added to `files`."""
     received: list[tuple[bytes, list[tuple[int, int, bytes]], int, Any]] = []
     first = len(files)
-    with fork.guard:
+    with process.guard:
         try:
             # `extend(map(...))` stores a result before Python can raise KeyboardInterrupt.
             received.extend(map(connection.recvmsg, [size], [_RIGHTS_SPACE], [_RECEIVE_FLAGS]))

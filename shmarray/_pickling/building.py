@@ -72,13 +72,13 @@ async def await_or_build(request: Request, factory: Callable[[], object]) -> Any
 def _get_or_build(request: Request, factory: Callable[[], object]) -> Any:
     store, name, _, _, mode, seconds, _ = request
     # Before claiming anything, so that a signal handler can get a value that is there already.
-    if (found := attachment.by_name(store, name, mode)) is not None and request.accepts(found):
+    if (found := values.attacher.by_name(store, name, mode)) is not None and request.accepts(found):
         return _use(request, found)
     del found
     until, held, outdated = seconds and time.monotonic() + seconds, locks.Held(), None
     try:
         request.claim(held)
-        while (found := attachment.by_name(store, name, mode, until, outdated, held.files)) is not None:
+        while (found := values.attacher.by_name(store, name, mode, until, outdated, held.files)) is not None:
             if request.accepts(found):
                 return _use(request, found)
             outdated, request = found.id, request.inheriting()
@@ -133,7 +133,7 @@ async def _await_or_build(request: Request, factory: Callable[[], object]) -> An
 
     try:
         request.claim(held, asyncio.current_task())
-        while (found := await attachment.await_name(store, name, mode, until, outdated, held.files)) is not None:
+        while (found := await values.attacher.await_name(store, name, mode, until, outdated, held.files)) is not None:
             if request.accepts(found):
                 return await rebuilt(found) if not request.keep else await in_thread(_use, request, found)
             outdated, request = found.id, await in_thread(request.inheriting)
@@ -179,9 +179,9 @@ def _publish(request: Request, obj: object, *, replace: bool) -> Any:
         value, shared = sharing.put(store, obj, naming, version=version, depth=4)
     except ExistsError:
         # Somebody used plain `share` meanwhile. We keep their value if it has the right version.
-        if (found := attachment.by_name(store, name, mode)) is not None and request.accepts(found):
+        if (found := values.attacher.by_name(store, name, mode)) is not None and request.accepts(found):
             return _use(request, found)
         value, shared = sharing.put(store, obj, naming._replace(replace=True), version=version, depth=4)
     if mode != "r+" or value.mode != "r+" or value.descriptor.refers:
-        return values.rebuild(attachment.by_id(store, value.id, mode, through_hold=False))
+        return values.rebuild(values.attacher.by_id(store, value.id, mode, through_hold=False))
     return shared

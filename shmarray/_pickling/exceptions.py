@@ -4,10 +4,7 @@ import pickle
 import traceback
 from collections.abc import Callable
 
-from shmarray._pickling.frozen import pickled_as
 
-
-@pickled_as("_objects.carried.Carried")
 class RemoteError:
     """This can always be unpickled, even if the exception inside cannot."""
 
@@ -26,5 +23,7 @@ class RemoteError:
             error: Exception = pickle.loads(self._pickled)
         except Exception:
             return cause
+        # With tblib they would be unpickled too, with frames that keep the caller's in a cycle.
+        error.__traceback__ = error.__context__ = None
         error.__cause__ = cause
         return error

@@ -29,13 +29,13 @@ def make(
     """The stored value, and the object over it. `depth` counts our functions between the user's code and this one."""
     attempts_left = _ATTEMPTS
     while True:
-        draft = creation.allocate(store, descriptor, table.backing, naming, table.pieces, zeroed=zeroed)
+        draft = table.allocate(store, descriptor, naming, zeroed=zeroed)
         value, file, is_direct = draft
         with file:
             if descriptor.pickle is None:
-                obj = packing.unpack(descriptor.type, fill(value, table), None)
+                obj = packing.unpack(descriptor.type, _fill(value, table), None)
             else:
-                obj = _unpickle_and_measure(value, fill(value, table), naming, depth + 3)
+                obj = _unpickle_and_measure(value, _fill(value, table), naming, depth + 3)
                 creation.rewrite_trailer(draft, naming)
         if naming.name is None:
             return value, obj
@@ -56,10 +56,15 @@ def store_bytes(store: Store, table: Table, *, carrier: bool = False) -> list[Ar
     """The table's arrays, in a new segment that is no value itself. A value or a message must refer to it."""
     descriptor = describe_bytes(table.size)
     descriptor.bytes_only, descriptor.carrier = True, carrier
-    return fill(creation.allocate(store, descriptor, table.backing, pieces=table.pieces).mapping, table)
+    return store_arrays(store, table, descriptor)
 
 
-def fill(value: Mapping, table: Table) -> list[Array]:
+def store_arrays(store: Store, table: Table, descriptor: Descriptor) -> list[Array]:
+    """The table's arrays, in a new segment with no name, for a caller that writes straight into the store."""
+    return _fill(table.allocate(store, descriptor).mapping, table)
+
+
+def _fill(value: Mapping, table: Table) -> list[Array]:
     """Make the table's arrays over a new segment, and copy in what `allocate` did not."""
     leaves = []
     for index, entry in enumerate(table.entries):

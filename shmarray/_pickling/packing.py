@@ -11,11 +11,14 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from shmarray._arrays import Array, OnGpu, layout, places
+from shmarray._arrays.slices import Slices
 from shmarray._client import Mapping
 from shmarray._errors import CudaError, FormatError
-from shmarray._pickling import adapters
-from shmarray._pickling.adapters import ADAPTERS, OTHER, Adapter, Options
-from shmarray._pickling.slices import Slices
+from shmarray._interop import adapters
+from shmarray._interop.adapter import OTHER, Adapter, Options
+from shmarray._interop.adapters import ADAPTERS
+from shmarray._os import process
+from shmarray._pickling import moved
 from shmarray._store.descriptor import ARRAY, TENSOR
 
 ALIGNMENT = 64
@@ -53,8 +56,9 @@ def pack(obj: object, options: Options = AS_IT_IS) -> Packed:
 
 def dumps_if_plain(obj: object, special: Container[type]) -> bytes | None:
     """Its ordinary pickle, which is quicker than `pack`. None if it has arrays, or objects of a `special` class."""
+    idle = process.current[Picklers].idle
     try:
-        pickler = _idle_picklers.pop()
+        pickler = idle.pop()
     except IndexError:
         pickler = _PlainPickler()
     pickler.special = special
@@ -68,7 +72,7 @@ def dumps_if_plain(obj: object, special: Container[type]) -> bytes | None:
     pickler.chunks.clear()
     # Its table stays as large as the largest object made it, and would take long to clear each time.
     if is_small:
-        _idle_picklers.append(pickler)
+        idle.append(pickler)
     return pickled
 
 
@@ -91,7 +95,9 @@ class _PlainPickler(pickle.Pickler):
         return NotImplemented
 
 
-_idle_picklers: list[_PlainPickler] = []
+class Picklers(process.State):
+    def __init__(self) -> None:
+        self.idle: list[_PlainPickler] = []
 
 
 def private_copy(obj: Any, options: Options = ELEMENTS_ONLY) -> Any:
@@ -181,7 +187,7 @@ class _Packer(pickle.Pickler):
             )
 
 
-class _Unpacker(pickle.Unpickler):
+class _Unpacker(moved.Unpickler):
     def __init__(self, pickled: bytes, leaves: Sequence[Array], immutable: bool) -> None:
         super().__init__(io.BytesIO(pickled))
         self._leaves = leaves

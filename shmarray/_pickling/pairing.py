@@ -8,8 +8,8 @@ import numpy as np
 
 from shmarray._arrays import Array, device_of, layout, overlap, places
 from shmarray._errors import MismatchError
+from shmarray._interop.adapters import ADAPTERS, CONTAINERS, array_of
 from shmarray._pickling import culprits
-from shmarray._pickling.adapters import ADAPTERS, CONTAINERS, array_of
 
 
 class Pair(NamedTuple):

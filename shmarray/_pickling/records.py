@@ -5,7 +5,6 @@ The run is a 4-byte length, a MessagePack header of that length, and then, align
 
 import collections
 import io
-import pickle
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,8 +15,9 @@ import numpy as np
 from shmarray._arrays import Array, OnGpu, dtypes
 from shmarray._arrays.table import Table
 from shmarray._errors import CudaError
+from shmarray._interop import adapters
 from shmarray._os.memory import round_up
-from shmarray._pickling import adapters, packing
+from shmarray._pickling import moved, packing
 from shmarray._store.descriptor import ARRAY, ArrayEntry
 
 _LENGTH = struct.Struct("<I")
@@ -144,7 +144,7 @@ class _RunsCode(Exception):
     pass
 
 
-class _DataOnly(pickle.Unpickler):
+class _DataOnly(moved.Unpickler):
     """For arrays, tensors and NumPy's scalars in the standard containers."""
 
     leaves: list[Array]

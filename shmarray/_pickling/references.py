@@ -7,8 +7,8 @@ from typing import Any
 from shmarray._arrays import places
 from shmarray._client import Mapping, attachment, creation
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import frozen, packing, transit, values
-from shmarray._pickling.adapters import ADAPTERS
+from shmarray._interop.adapters import ADAPTERS
+from shmarray._pickling import packing, receiving, transit, values
 from shmarray._store import holds
 
 
@@ -17,7 +17,7 @@ class _WholeValue:
         self._value = value
 
     def __reduce__(self) -> Any:
-        return frozen.whole_value, (self._value.store.raw_path, self._value.id, self._value.mode)
+        return receiving.whole_value, (self._value.store.raw_path, self._value.id, self._value.mode)
 
 
 class _RefPickler(pickle.Pickler):
@@ -28,7 +28,7 @@ class _RefPickler(pickle.Pickler):
 
 
 def _is_private(place: places.Place) -> bool:
-    return place.is_received and place.memory.backing.device is None
+    return place.is_received and place.memory.device is None
 
 
 def dumps(obj: Any, seconds: float) -> tuple[bytes, bytes]:

@@ -12,8 +12,10 @@ from shmarray._arrays.table import Table
 from shmarray._client import Mapping, Store, catalog, creation
 from shmarray._client.creation import UNNAMED, Naming
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters, culprits, making, packing
-from shmarray._pickling.adapters import ADAPTERS, ARRAYS, Options
+from shmarray._interop import adapters
+from shmarray._interop.adapter import Options
+from shmarray._interop.adapters import ADAPTERS, ARRAYS
+from shmarray._pickling import culprits, making, packing
 from shmarray._store.descriptor import ARRAY, TENSOR, ArrayEntry
 
 _MOST_KEYS = 1000

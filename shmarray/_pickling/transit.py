@@ -12,14 +12,13 @@ from shmarray._arrays import Array, dtypes, places
 from shmarray._client import Mapping, store as stores, tickets
 from shmarray._errors import PrivateCopyWarning
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters, frozen, packing
-from shmarray._pickling.adapters import ADAPTERS, ARRAYS, CONTAINERS, GPU_ARRAYS, OTHER, Adapter
+from shmarray._interop.adapter import OTHER, Adapter
+from shmarray._interop.adapters import ADAPTERS, ARRAYS, CONTAINERS, GPU_ARRAYS, TENSOR_BYTES
+from shmarray._pickling import packing, receiving
 
 _TAUGHT = "_shmarray_taught"
 # While a sender's pickler runs: its message, and those of the picklers that run inside it.
 _messages: contextvars.ContextVar["dict[object, Message] | None"] = contextvars.ContextVar("shmarray", default=None)
-
-_warned_about: set[stores.Store] = set()
 
 
 class _Segments:
@@ -31,20 +30,7 @@ class _Segments:
     def __reduce__(self) -> Any:
         memory = self.memory
         arguments = memory.store.raw_path, self.value.id, memory.id, memory.mode, self.ticket
-        return frozen.attach_segments, (*arguments, True) if self._is_own else arguments
-
-
-class TensorBytes:
-    """Pickles as the array under a tensor's storage."""
-
-    def __init__(self, array: Array) -> None:
-        self.array = array
-
-    def __reduce__(self) -> Any:
-        return np.asanyarray, (self.array,)
-
-
-adapters.register(TensorBytes, _TENSOR_BYTES := Adapter())
+        return receiving.attach_segments, (*arguments, True) if self._is_own else arguments
 
 
 class Message:
@@ -60,9 +46,9 @@ class Message:
         """NotImplemented for whatever has no shared bytes, so that it is pickled as usual."""
         if adapter is ARRAYS or adapter is GPU_ARRAYS:
             return self._reduce_array(obj)
-        if adapter is _TENSOR_BYTES:
+        if adapter is TENSOR_BYTES:
             return self._reduce_array(obj.array, of_tensor=True)
-        if adapter is CONTAINERS and stores.any_is_foreign():
+        if adapter is CONTAINERS and any(store.is_foreign() for store in stores.known()):
             found = map(places.locate, packing.pack(obj).leaves)
             if not all(place is None or self._can_reach(place.value.store) for place in found):
                 return NotImplemented
@@ -72,8 +58,8 @@ class Message:
         """False, with one warning, if this process has become another user and so cannot make a ticket."""
         if not (self._with_tickets and store.is_foreign()):
             return True
-        if store not in _warned_about:
-            _warned_about.add(store)
+        if not store.has_warned:
+            store.has_warned = True
             warnings.warn(
                 f"this process now runs as uid {os.geteuid()}, and the store {store.path!r} is another user's. "
                 "Its arrays are sent as copies. Only processes of one user can send arrays by reference",
@@ -85,7 +71,7 @@ class Message:
     def _reduce_array(self, array: Array, *, of_tensor: bool = False) -> Any:
         if (place := places.locate_unmodified(array)) is None:
             return NotImplemented
-        is_on_host = place.memory.backing.device is None
+        is_on_host = place.memory.device is None
         # A tensor is not copied, because torch shares every tensor that multiprocessing sends, of any size.
         if is_on_host and not of_tensor and place.is_received:
             return NotImplemented
@@ -102,7 +88,7 @@ class Message:
                 self.issued[ticket] = place.value.store
             self.segments[key] = _Segments(place.value, place.memory, ticket, is_own)
         layout = dtypes.encode(array.dtype), array.shape, array.strides, place.offset
-        return frozen.array_in, (self.segments[key], *layout, array.flags.writeable)
+        return receiving.array_in, (self.segments[key], *layout, array.flags.writeable)
 
 
 def teach(pickler_class: Any, dumped: Callable[[tickets.Issued], None], *, is_sender: bool = True) -> None:

@@ -8,13 +8,21 @@ from typing import Any
 from shmarray._arrays import Array, places
 from shmarray._client import Mapping, attachment
 from shmarray._errors import FormatError
-from shmarray._gpu import interface as _  # noqa: F401  It registers the backing that GPU values are attached with.
+from shmarray._gpu import interface as gpu
+from shmarray._interop.adapters import ADAPTERS
+from shmarray._os import process
 from shmarray._pickling import packing
-from shmarray._pickling.adapters import ADAPTERS
 from shmarray._store.descriptor import ArrayEntry
 
-# By its id, each table that holds its value itself. The reference's callback, which is all C, removes the entry.
-_held: dict[int, tuple[weakref.ref[Any], Mapping]] = {}
+attacher = attachment.Attacher(gpu.backing_of)
+
+
+class BareTables(process.State):
+    is_inherited = True
+
+    def __init__(self) -> None:
+        # By its id, each table that holds its value itself. The reference's callback, all in C, removes the entry.
+        self.held: dict[int, tuple[weakref.ref[Any], Mapping]] = {}
 
 
 def pickle_of(value: Mapping) -> bytes | None:
@@ -29,7 +37,7 @@ def rebuild(value: Mapping) -> Any:
     stored, leaves = value.descriptor, []
     parts: dict[int | None, Mapping] = {None: value}
     for index, part in enumerate(stored.refers):
-        parts[index] = attachment.by_id(value.store, part, value.mode, through_hold=True)
+        parts[index] = attacher.by_id(value.store, part, value.mode, through_hold=True)
     for entry in value.entries():
         if entry.segment not in parts:
             raise FormatError("a stored array lies in a segment that its value does not refer to")
@@ -49,12 +57,13 @@ def hold_if_bare(obj: Any, value: Mapping, leaves: list[Array]) -> None:
     used = [weakref.ref(leaf) for leaf in leaves if leaf.size]
     leaves.clear()
     if not len(obj) or all(reference() is None for reference in used):
-        _held[id(obj)] = weakref.ref(obj, functools.partial(_held.pop, id(obj))), value
+        held = process.current[BareTables].held
+        held[id(obj)] = weakref.ref(obj, functools.partial(held.pop, id(obj))), value
 
 
 def held_by(obj: object) -> Mapping | None:
     """The value that this table holds itself."""
-    return _held.get(id(obj), (None, None))[1]
+    return process.current[BareTables].held.get(id(obj), (None, None))[1]
 
 
 def arrays_in(obj: object) -> list[Array]:

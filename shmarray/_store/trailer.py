@@ -40,7 +40,7 @@ class Footer(NamedTuple):
     grows: bool
     adopts: bool
     format_version: int
-    # Where a long list of arrays is in the descriptor. The size is 0 for a short list, and in the first release.
+    # Where a long list of arrays is in the descriptor. The size is 0 if there is no such list.
     table_start: int
     table_size: int
 

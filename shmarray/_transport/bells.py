@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from shmarray._client import Mapping
-from shmarray._os import fork, futex, native, sockets
+from shmarray._os import futex, native, process, sockets
 
 
 class Bell:
@@ -55,7 +55,7 @@ class Bell:
             self._stop_listening(notify)
 
     def _listen(self, notify: Callable[[], object], seen: int) -> None:
-        with fork.guard:
+        with process.guard:
             if self.count[0] != seen:
                 notify()
             elif self._listening_in == os.getpid():
@@ -66,14 +66,14 @@ class Bell:
                 self._listening_in = os.getpid()
 
     def _stop_listening(self, notify: Callable[[], object]) -> None:
-        with fork.guard:
+        with process.guard:
             if self._listeners.pop(notify, None) is not None and not self._listeners:
                 # So that the thread ends, and lets go of the memory.
                 self.ring()
 
     def _relay(self) -> None:
         while True:
-            with fork.guard:
+            with process.guard:
                 count = self.count[0]
                 for notify, seen in list(self._listeners.items()):
                     if seen == count:

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmarray._arrays import Array, OnGpu, layout, overlap
-from shmarray._pickling import adapters, packing
+from shmarray._interop import adapters
+from shmarray._pickling import packing
 from shmarray._store.descriptor import TENSOR
 from shmarray._transport import slots
 

@@ -21,12 +21,12 @@ import numpy as np
 
 from shmarray._arrays import Array, OnGpu, copying, dtypes, layout, places
 from shmarray._arrays.table import Table
-from shmarray._client import Mapping, Mode, attachment, catalog
+from shmarray._client import Mapping, Mode, catalog
 from shmarray._errors import PrivateCopyWarning
 from shmarray._gpu import interface as gpu
+from shmarray._interop.adapter import Options
 from shmarray._interop.multiprocessing import REDUCERS
-from shmarray._pickling import culprits, making, packing
-from shmarray._pickling.adapters import Options
+from shmarray._pickling import culprits, making, moved, packing, values
 from shmarray._store import holds
 from shmarray._store.descriptor import ARRAY, ArrayEntry
 from shmarray._transport import slots
@@ -242,7 +242,7 @@ class _References:
         if place is None or not (array.size or type(array) is OnGpu):
             return None
         value, memory, offset = place
-        is_slot = place.is_in_carrier and memory.backing.device is None
+        is_slot = place.is_in_carrier and memory.device is None
         lease, readonly = _lease_under(array) if is_slot else None, not array.flags.writeable
         if (loan := place.loan) is not None:
             lease, readonly = loan, readonly or not loan.flags.writeable
@@ -296,8 +296,8 @@ def map_sources(envelope: Envelope, ring: Ring, mapped: Mapped) -> MappedSources
         if is_slot:
             sources.append(mapped.open(value, mode == "r"))
         else:
-            held = attachment.as_sent(ring.store, value, mode)
-            sources.append((held, held if memory == value else attachment.as_sent(ring.store, memory, mode)))
+            held = values.attacher.as_sent(ring.store, value, mode)
+            sources.append((held, held if memory == value else values.attacher.as_sent(ring.store, memory, mode)))
     return sources
 
 
@@ -326,5 +326,5 @@ def unpack(envelope: Envelope, lease: Lease | None, sources: MappedSources, read
     if (pickled := envelope.pickle) == b"":
         pickled = arrays.pop().data  # type: ignore[assignment]
     if not arrays and pickled is not None:
-        return pickle.loads(pickled)
+        return moved.loads(pickled)
     return packing.unpack(envelope.type, arrays, pickled)

@@ -12,7 +12,7 @@ import numpy as np
 from shmarray._arrays import Array, OnGpu, dtypes, layout
 from shmarray._client import store as stores
 from shmarray._interop.multiprocessing import REDUCERS
-from shmarray._os import fork, native
+from shmarray._os import native, process
 from shmarray._pickling import packing
 from shmarray._transport import blocks, slots, worker_slots
 from shmarray._transport.blocks import Block
@@ -24,35 +24,28 @@ _Leaf = tuple[bytearray | int, int, dtypes.Spelling, tuple[int, ...], tuple[int,
 _LARGEST_JOINED = 1024
 _OPTIONS = packing.BATCH._replace(reducers=REDUCERS)
 
-# This process's, if it is a worker.
-_pool: worker_slots.Pool | None = None
+
+class Sender(process.State):
+    # None unless this process is a worker.
+    pool: worker_slots.Pool | None = None
 
 
 def become_worker(store_path: str) -> None:
-    global _pool
-    if _pool is None:
+    if not is_worker():
         native.stop_yielding()
-        _pool = worker_slots.Pool(stores.at(store_path))
+        process.current[Sender].pool = worker_slots.Pool(stores.at(store_path))
 
 
 def is_worker() -> bool:
-    return _pool is not None
-
-
-def _stop_being_worker() -> None:
-    global _pool
-    _pool = None
-
-
-fork.at(fork.Step.FORGET_SLOTS, _stop_being_worker)
+    return process.current[Sender].pool is not None
 
 
 def allocate(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
     """An array for a batch: in a slot, if this is a worker and it is worth one."""
     size = math.prod(shape) * dtype.itemsize
-    if _pool is None or size < slots.SMALLEST or dtype.hasobject:
+    if (pool := process.current[Sender].pool) is None or size < slots.SMALLEST or dtype.hasobject:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, _pool.take(size))
+    return np.ndarray(shape, dtype, pool.take(size))
 
 
 def stack(samples: Sequence[Any]) -> Array | None:
@@ -79,20 +72,21 @@ class Message:
     """A worker makes one from a batch, and it is unpickled as that batch. It never refers to the data set's arrays."""
 
     def __init__(self, batch: object, pinned: bool, *, pins_small_ones: bool = True) -> None:
-        assert _pool is not None
+        pool = process.current[Sender].pool
+        assert pool is not None
         packed = packing.pack(batch, _OPTIONS)
         if OnGpu in map(type, packed.leaves):
             self._reduced: Any = operator.getitem, ([batch], 0)
             return
         used: dict[slots.Slot, int] = {}
         leaves: dict[int, _Leaf] = {}
-        for block, home, start in _place(_pool, blocks.of(packed), 1 if pinned and pins_small_ones else slots.SMALLEST):
+        for block, home, start in _place(pool, blocks.of(packed), 1 if pinned and pins_small_ones else slots.SMALLEST):
             where = home if isinstance(home, bytearray) else used.setdefault(home, len(used))
             for index, array, offset, strides in block.members:
                 leaves[index] = where, start + offset, dtypes.encode(array.dtype), array.shape, strides
-        ids, dropped = [slot.mapping.id for slot in used], _pool.send(list(used))
+        ids, dropped = [slot.mapping.id for slot in used], pool.send(list(used))
         table = [leaves[index] for index in range(len(leaves))]
-        arguments = _pool.store.path, os.getpid(), ids, dropped, pinned, packed.type, table, packed.pickle
+        arguments = pool.store.path, os.getpid(), ids, dropped, pinned, packed.type, table, packed.pickle
         self._reduced = _receive, arguments
 
     def __reduce__(self) -> Any:

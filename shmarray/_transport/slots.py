@@ -22,9 +22,10 @@ from typing import Any
 import numpy as np
 
 from shmarray._arrays import Array, layout
-from shmarray._arrays.table import describe_bytes
-from shmarray._client import Mapping, Store, creation
-from shmarray._os import fork, memory, ordering, weak
+from shmarray._arrays.table import Table, describe_bytes
+from shmarray._client import Mapping, Store
+from shmarray._os import memory, ordering, process
+from shmarray._os.weak import WeakTable
 
 # Smaller arrays are quicker inside the message. A user who collects them, such as labels, then keeps no slot.
 SMALLEST = 16 << 10
@@ -81,7 +82,7 @@ class Slot:
         # For a stream's reader: its read-only mapping, and how many messages have passed its lease on.
         self.read_only: Mapping | None = None
         self.times_lent = 0
-        _track(self)
+        process.current[Slots].all[id(self)] = self
 
     @classmethod
     def create(cls, store: Store, size: int) -> "Slot":
@@ -89,7 +90,7 @@ class Slot:
         size = memory.round_up(size + HEADER, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
         size = memory.round_up(size, memory.HUGE_PAGE if size > 2 * memory.HUGE_PAGE else memory.PAGE)
         (descriptor := describe_bytes(size)).carrier = True
-        slot = cls(creation.allocate(store, descriptor).mapping)
+        slot = cls(Table().allocate(store, descriptor).mapping)
         # Memory from the warm pool is not cleared.
         slot.flags[:] = bytes(HEADER)
         return slot
@@ -119,14 +120,14 @@ class Slot:
             change = functools.partial(next, itertools.starmap(operator.setitem, changes))
             self._callbacks[reader] = ordering.after_fence(change)
         # A fork that has looked at the slots already must be over before the user gets this lease.
-        with fork.guard:
+        with process.guard:
             self.returner = weakref.ref(thing, self._callbacks[reader])
 
     def set_leased(self, reader: int, is_leased: bool) -> None:
         self.flags[_LEASED + 2 * reader] = is_leased
 
     def count_lending(self, reader: int, change: int) -> None:
-        with fork.guard:
+        with process.guard:
             self.times_lent += change
             self.flags[_LENT + 2 * reader] = self.times_lent > 0
 
@@ -146,26 +147,19 @@ def plan(array: Array) -> tuple[tuple[int, ...], int]:
     return layout.packed_strides(array.shape, array.itemsize, flags.fnc), size + -size % 64
 
 
-_slots: list[weakref.ref[Slot]] = []
-_prune_at = 16
+class Slots(process.State):
+    """Every slot that this process has mapped, by its `id`."""
 
+    is_inherited = True
 
-def _track(slot: Slot) -> None:
-    global _prune_at
-    with fork.guard:
-        if len(_slots) > _prune_at:
-            weak.prune_list(_slots)
-            _prune_at = 2 * len(_slots) + 16
-        _slots.append(weakref.ref(slot))
+    def __init__(self) -> None:
+        self.all = WeakTable[int, Slot]()
 
+    def before_fork(self) -> None:
+        """The child gets views that its parent cannot see, and a copy of what a pinned slot waits for."""
+        for slot in self.all.values():
+            if slot.returner is not None and slot.returner() is not None:
+                slot.flags[EXPORTED] = 1
 
-def _export_leased() -> None:
-    """A forked child is about to get views that this process cannot see, and a copy of what a pinned slot waits for."""
-    for reference in list(_slots):
-        if (slot := reference()) is not None and slot.returner is not None and slot.returner() is not None:
-            slot.flags[EXPORTED] = 1
-
-
-fork.at(fork.Step.BEFORE, _export_leased)
-# Again in the child, since a fork in C runs nothing before it.
-fork.at(fork.Step.FORGET_SLOTS, _export_leased)
+    # For a fork in C, which runs nothing before it.
+    after_fork = before_fork

@@ -11,7 +11,8 @@ import weakref
 from shmarray._client import Mapping, Store, attachment
 from shmarray._client.backings import shared_memory
 from shmarray._errors import StoreFullError
-from shmarray._os import fork, memory, native, ordering
+from shmarray._os import memory, native, ordering, process
+from shmarray._os.weak import WeakTable
 from shmarray._store import holds
 from shmarray._transport.ring import Ring
 from shmarray._transport.slots import EXPORTED, WRITER, Lease, Slot
@@ -54,7 +55,7 @@ class Pool:
             for oldest in self._slots[:1]:
                 self._drop(oldest)
         if not self.is_watched:
-            _watch(self)
+            process.current[SlotCaches].watch(self)
 
     def lend(self, size: int) -> Lease:
         """The slot is free again when the lease has died, unless a message has been sent in it."""
@@ -136,12 +137,12 @@ class Mapped:
 
     def open(self, segment: str, read_only: bool) -> tuple[Slot, Mapping]:
         if (slot := self._slots.get(segment)) is None:
-            slot = Slot(attachment.by_id(self._store, segment, "r+", through_hold=True))
+            slot = Slot(attachment.on_host.by_id(self._store, segment, "r+", through_hold=True))
             slot.since = time.monotonic()
-            with fork.guard:
+            with process.guard:
                 self._drop_useless()
                 slot = self._slots.setdefault(segment, slot)
-                _watch(self)
+                process.current[SlotCaches].watch(self)
         slot.since = time.monotonic()
         if not read_only:
             slot.mapping.loan = None
@@ -175,58 +176,47 @@ def lease_for(slot: Slot, reader: int, mapping: Mapping) -> Lease:
     return lease
 
 
-# The caches that have slots, by id. The thread runs only while there are some.
-_watched: dict[int, "weakref.ref[Pool | Mapped]"] = {}
-_has_thread = False
+class SlotCaches(process.State):
+    """The caches that have slots, by their `id`. A thread runs only while there are some."""
 
+    def __init__(self) -> None:
+        self._watched = WeakTable[int, Pool | Mapped]()
+        self._has_thread = False
 
-def _watch(cache: Pool | Mapped) -> None:
-    global _has_thread
-    with fork.guard:
-        _watched[id(cache)] = weakref.ref(cache)
-        if not _has_thread:
-            # Without a thread, as at exit, the slots stay until the stream is dropped.
-            with contextlib.suppress(RuntimeError):
-                native.start_thread(_expire_while_any_are_left)
-                _has_thread = True
-        cache.is_watched = True
+    def watch(self, cache: Pool | Mapped) -> None:
+        with process.guard:
+            self._watched[id(cache)] = cache
+            if not self._has_thread:
+                # Without a thread, as at exit, the slots stay until the stream is dropped.
+                with contextlib.suppress(RuntimeError):
+                    native.start_thread(self._expire_while_any_are_left)
+                    self._has_thread = True
+            cache.is_watched = True
 
+    def after_fork(self) -> None:
+        for cache in self._watched.values():
+            cache.clear()
+            cache.is_watched = False
 
-def _expire_while_any_are_left() -> None:
-    # Not `native.sleep`, which would start gevent's loop in this thread.
-    sleep = native.select.poll().poll
-    # First, so that this thread is not at work if its starter forks in C next.
-    sleep(_MILLISECONDS_BETWEEN_LOOKS)
-    while _expire():
+    def _expire_while_any_are_left(self) -> None:
+        # Not `native.sleep`, which would start gevent's loop in this thread.
+        sleep = native.select.poll().poll
+        # First, so that this thread is not at work if its starter forks in C next.
         sleep(_MILLISECONDS_BETWEEN_LOOKS)
+        while self._expire():
+            sleep(_MILLISECONDS_BETWEEN_LOOKS)
 
-
-def _expire() -> bool:
-    global _has_thread
-    # Unmapped after the guard is released, since that may take long.
-    dropped = []
-    with fork.guard:
-        for key, reference in list(_watched.items()):
-            if (cache := reference()) is not None:
+    def _expire(self) -> bool:
+        # Unmapped after the guard is released, since that may take long.
+        dropped = []
+        with process.guard:
+            for cache in self._watched.values():
                 dropped += cache.expire(time.monotonic() - _IDLE_SECONDS)
                 # In this order, since a writer adds a slot and then looks at `is_watched`.
                 cache.is_watched = False
                 if len(cache):
                     cache.is_watched = True
                     continue
-            del _watched[key]
-        _has_thread = bool(_watched)
-        return _has_thread
-
-
-def _forget_in_child() -> None:
-    global _has_thread
-    for reference in _watched.values():
-        if (cache := reference()) is not None:
-            cache.clear()
-            cache.is_watched = False
-    _watched.clear()
-    _has_thread = False
-
-
-fork.at(fork.Step.FORGET_SLOTS, _forget_in_child)
+                self._watched.discard(id(cache))
+            self._has_thread = self._watched.count() > 0
+            return self._has_thread

@@ -1,7 +1,6 @@
 """Sending and receiving on a ring, and waiting until that is possible. Each has a blocking and an asyncio form."""
 
 import math
-import pickle
 import queue
 import time
 import weakref
@@ -15,8 +14,9 @@ from shmarray._client.backings.user_file import FileGoneError
 from shmarray._client.part_locks import BRIEFLY, Busy
 from shmarray._errors import NotFoundError
 from shmarray._gpu import interface as gpu
-from shmarray._os import fork, weak
-from shmarray._pickling import values
+from shmarray._os import process
+from shmarray._os.weak import WeakTable
+from shmarray._pickling import moved, values
 from shmarray._transport import envelopes
 from shmarray._transport.envelopes import PICKLE_BEGINS, Parcel
 from shmarray._transport.errors import ShutDownError
@@ -33,7 +33,7 @@ class Sender:
         self._ring, self._pool = ring, Pool(ring, maxsize)
 
     def loan(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
-        fork.notice()
+        process.notice_fork()
         lease = self._pool.lend(math.prod(shape) * dtype.itemsize)
         array: Array = np.ndarray(shape, dtype, lease)
         lease.loaned = weakref.ref(array)
@@ -42,7 +42,7 @@ class Sender:
     def send(self, obj: object, until: float, copy: bool) -> None:
         """Raises `queue.Full` at the monotonic time `until`."""
         # A child that C code has forked must not fill the slots of its parent's pool.
-        fork.notice()
+        process.notice_fork()
         ring, bell, has_waited = self._ring, self._ring.room_bell, False
         packed = envelopes.pack(obj, ring.is_topic, copy)
         parcel: list[bytes | Parcel] = [packed] if isinstance(packed, bytes) else []
@@ -72,7 +72,7 @@ class Sender:
         from shmarray._client.async_connection import in_thread
         from shmarray._client.turns import turn
 
-        fork.notice()
+        process.notice_fork()
         ring, bell, has_waited, pause = self._ring, self._ring.room_bell, False, _FIRST_PAUSE
         packed = envelopes.pack(obj, ring.is_topic, copy)
         # Copied at once, since other tasks may change the object during a wait.
@@ -181,9 +181,9 @@ class Receiver:
         while (record := ring.peek(reader)) is not None:
             if (body := record[2])[0] == PICKLE_BEGINS:
                 if ring.claim(reader, self.lock, record, None, until):
-                    return pickle.loads(body)
+                    return moved.loads(body)
                 continue
-            fork.notice()
+            process.notice_fork()
             envelope, slot, lease = envelopes.decode(body), None, None
             try:
                 if envelope.slot is not None:
@@ -218,19 +218,21 @@ class Ends:
         self.receiver = Receiver(self.ring, 0)
 
 
-_ends: dict[str, weakref.ref[Ends]] = {}
+class Streams(process.State):
+    is_inherited = True
+
+    def __init__(self) -> None:
+        self.by_id = WeakTable[str, Ends]()
 
 
 def ends_of(header: Array, rules: Rules) -> Ends:
     place = places.locate(header)
     if place is None or not place.memory.descriptor.grows:
         raise TypeError("a Queue or a Topic cannot be copied; send it through multiprocessing, or attach it by name")
-    segment = place.memory.id
-    if segment in _ends and (ends := _ends[segment]()) is not None:
+    segment, known = place.memory.id, process.current[Streams].by_id
+    if (ends := known.get(segment)) is not None:
         return ends
     # Writable whatever the mode, since reading a message changes the ring.
-    ends = Ends(values.rebuild(attachment.by_id(place.memory.store, segment, "r+", through_hold=True)), rules)
-    with fork.guard:
-        weak.prune_dict(_ends)
-        _ends[segment] = weakref.ref(ends)
+    ends = Ends(values.rebuild(attachment.on_host.by_id(place.memory.store, segment, "r+", through_hold=True)), rules)
+    known[segment] = ends
     return ends

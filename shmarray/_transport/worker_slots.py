@@ -10,12 +10,12 @@ at its next batch the consumer takes back RECEIVED, and sets RETURNED only after
 """
 
 import multiprocessing
-import weakref
 
 from shmarray._arrays import Array
 from shmarray._client import Store, attachment
 from shmarray._gpu import interface as gpu
-from shmarray._os import fork, ordering, weak
+from shmarray._os import ordering, process
+from shmarray._os.weak import WeakTable
 from shmarray._transport import slots
 from shmarray._transport.slots import EXPORTED, RECEIVED, RETURNED, Lease, Slot
 
@@ -41,7 +41,7 @@ class Pool:
         self._batch = 0
 
     def take(self, size: int) -> Lease:
-        with fork.guard:
+        with process.guard:
             fitting = self._free_slots(size)
             # The one used last is likeliest to be in the cache, and the others can then be let go.
             slot = min(fitting, key=lambda slot: (slot.capacity, -slot.since)) if fitting else self._add(size)
@@ -90,7 +90,13 @@ class _Mapped(dict[str, Slot]):
     """The consumer's mappings of one worker's slots."""
 
 
-_mapped_by_worker: dict[int, weakref.ref[_Mapped]] = {}
+class Consumer(process.State):
+    def __init__(self) -> None:
+        self.by_worker = WeakTable[int, _Mapped]()
+
+    def after_fork(self) -> None:
+        for mapped in self.by_worker.values():
+            mapped.clear()
 
 
 def receive(store: Store, worker: int, ids: list[str], dropped: list[str], pinned: bool) -> list[Lease]:
@@ -101,7 +107,7 @@ def receive(store: Store, worker: int, ids: list[str], dropped: list[str], pinne
         _return_after_queued_work()
     for segment in ids:
         if segment not in mapped:
-            mapped[segment] = Slot(attachment.by_id(store, segment, "r+", through_hold=False))
+            mapped[segment] = Slot(attachment.on_host.by_id(store, segment, "r+", through_hold=False))
             if pinned:
                 gpu.pin_whole(mapped[segment].mapping)
         slot = mapped[segment]
@@ -113,11 +119,11 @@ def receive(store: Store, worker: int, ids: list[str], dropped: list[str], pinne
 
 
 def _mapped_slots() -> list[Slot]:
-    return [slot for reference in list(_mapped_by_worker.values()) for slot in list((reference() or {}).values())]
+    return [slot for mapped in process.current[Consumer].by_worker.values() for slot in list(mapped.values())]
 
 
 def _return_after_queued_work() -> None:
-    with fork.guard:
+    with process.guard:
         mapped, delays = _mapped_slots(), []
         late = sum(slot.delay is None and slot.returner is not None and slot.returner() is not None for slot in mapped)
         for slot in filter(lambda slot: slot.delay is not None and not slot.is_leased, mapped):
@@ -130,29 +136,16 @@ def _return_after_queued_work() -> None:
 
 
 def _mapped_for(worker: int) -> _Mapped:
-    reference = _mapped_by_worker.get(worker)
-    mapped = None if reference is None else reference()
-    if mapped is None:
+    by_worker = process.current[Consumer].by_worker
+    if (mapped := by_worker.get(worker)) is None:
         mapped = _Mapped()
-        weak.prune_dict(_mapped_by_worker)
         # The worker's Process owns them, so that they go when the loader is done with it, whoever's loader it is.
-        for process in multiprocessing.active_children():
-            if process.pid == worker:
-                vars(process)[_OWNED] = mapped
-                _mapped_by_worker[worker] = weakref.ref(mapped)
+        for child in multiprocessing.active_children():
+            if child.pid == worker:
+                vars(child)[_OWNED] = by_worker[worker] = mapped
     return mapped
 
 
-def forget(process: object) -> None:
-    """Unmap the slots of a worker that has left."""
-    vars(process).pop(_OWNED, None)
-
-
-def _forget_mappings() -> None:
-    for reference in _mapped_by_worker.values():
-        if (mapped := reference()) is not None:
-            mapped.clear()
-    _mapped_by_worker.clear()
-
-
-fork.at(fork.Step.FORGET_SLOTS, _forget_mappings)
+def forget(worker: object) -> None:
+    """Unmap the slots of a worker's `multiprocessing.Process` that has left."""
+    vars(worker).pop(_OWNED, None)

@@ -14,7 +14,6 @@ from shmarray._errors import NotFoundError
 from shmarray._pickling import records
 
 # Pickles name it here.
-from shmarray._pickling.frozen import cached_dataset as _restore
 from shmarray.data import _code, _identity, _samples
 from shmarray.data._fetching import BatchReader, is_iterable_style
 from shmarray.data._samples import Samples, Stored
@@ -185,8 +184,8 @@ def _position(index: int, length: int) -> int:
     return index % length
 
 
-def reopen(dataset: Any, reference: Ref[Stored], name: str, options: dict[str, Any]) -> _Cached[Any]:
-    """Unpickle one. Its data set's state has come with it, but the code and the globals are this process's."""
+def _restore(dataset: Any, reference: Ref[Stored], name: str, options: dict[str, Any]) -> _Cached[Any]:
+    """Pickles name this. The data set's state comes with them, but the code and the globals are this process's."""
     first, version, surroundings, is_watched = options.pop("known", (options["version"],) * 2 + (None, False))
     cache: _Cached[Any] = _Cached(dataset, name, options)
     vars(cache).update(_first=first, _surroundings=surroundings)

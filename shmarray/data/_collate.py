@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
 from shmarray._transport import blocks, messages
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)

@@ -6,8 +6,9 @@ from typing import Any
 
 from shmarray._arrays import OnGpu, layout
 from shmarray._gpu import interface as gpu
-from shmarray._pickling import adapters, culprits, packing
-from shmarray._pickling.adapters import Options
+from shmarray._interop import adapters
+from shmarray._interop.adapter import Options
+from shmarray._pickling import culprits, packing
 from shmarray._store.descriptor import TENSOR
 from shmarray._transport import slots
 from shmarray.data._fetching import Failure

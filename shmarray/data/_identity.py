@@ -26,7 +26,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmarray._arrays import OnGpu
-from shmarray._pickling import adapters, culprits, packing
+from shmarray._interop import adapters
+from shmarray._interop.adapter import OTHER, pickles_like
+from shmarray._pickling import culprits, packing
 from shmarray.data import _code
 from shmarray.data._array_identity import Arrays
 from shmarray.data._code import ABSENT, Name
@@ -187,7 +189,7 @@ class _Walk:
             records = list(map(vars, run))
         else:
             return None
-        return records if _is_plain(records) and adapters.pickles_like(kind, kind.__bases__[0]) else None
+        return records if _is_plain(records) and pickles_like(kind, kind.__bases__[0]) else None
 
     def _parts(self, obj: Any) -> Sequence[object]:
         kind = type(obj)
@@ -257,7 +259,7 @@ class _Walk:
     def _left_out(self, obj: Any) -> object:
         """The user's own pickling may leave out what matters, such as a lambda, as well as open files."""
         own = [cls for cls in type(obj).__mro__ if not self._is_library(cls.__module__)]
-        is_array = adapters.ADAPTERS[type(obj)] is not adapters.OTHER
+        is_array = adapters.ADAPTERS[type(obj)] is not OTHER
         if not any(is_array or not vars(cls).keys().isdisjoint(_PICKLING) for cls in own):
             return None
         found = {}

@@ -130,8 +130,7 @@ class DataLoader:
         self._generator = generator if seed is None else np.random.default_rng(seed)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The first release looks for the idle workers under that key.
-        return {**vars(self), "_idle_pool": None, "_progress": None, "_resting_crew": None}
+        return {**vars(self), "_idle_pool": None, "_progress": None}
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:

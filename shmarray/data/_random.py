@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
 
 # 624 words and a position.
 _MT19937_BYTES = 625 * 4

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 from shmarray._client import store as stores
 from shmarray._gpu import interface as gpu
-from shmarray._interop import torch_loader
+from shmarray._interop import adapters, torch_loader
 from shmarray._interop.multiprocessing import is_starting_process
-from shmarray._pickling import adapters, packing
+from shmarray._pickling import packing
 from shmarray._transport import messages
 from shmarray._transport.queues import DirectQueues
 from shmarray.data import _gathering

@@ -13,12 +13,13 @@ import logging
 import operator
 import os
 import types
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from shmarray._os import fork, weak
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
+from shmarray._interop.adapter import OTHER
+from shmarray._os import process
+from shmarray._os.weak import WeakTable
 from shmarray.data import _code
 from shmarray.data._code import Name
 from shmarray.data._identity import Wrapper
@@ -32,7 +33,12 @@ _CODE = operator.attrgetter("__code__")
 
 _Read = Callable[[], Collection[Any]]
 
-_watches: "list[weakref.ref[Watch]]" = []
+
+class Watches(process.State):
+    is_inherited = True
+
+    def __init__(self) -> None:
+        self.all = WeakTable[int, "Watch"]()
 
 
 class Watch:
@@ -44,9 +50,7 @@ class Watch:
         # So that no other object gets the id of one that has been replaced.
         self._held = [_kept(read()) for read in self._reads]
         self._readers: list[None] = []
-        with fork.guard:
-            weak.prune_list(_watches)
-            _watches.append(weakref.ref(self))
+        process.current[Watches].all[id(self)] = self
 
     def has_changed(self) -> bool:
         states = self._states
@@ -70,7 +74,7 @@ class Watch:
     def _accept_changes(self) -> None:
         if (now := self._look()) == (before := self._states):
             return
-        watches = [watch for reference in list(_watches) if (watch := reference()) is not None]
+        watches = process.current[Watches].all.values()
         # In other watches too: the caches of two subsets read one data set.
         for key in [key for key, index in self._positions.items() if now[index] != before[index]]:
             old, new = before[self._positions[key]], now[self._positions[key]]
@@ -125,7 +129,7 @@ def _insides(obj: Any) -> tuple[list[_Read], Collection[Any]]:
     if issubclass(kind, Wrapper):
         return [], [obj._dataset]
     # Arrays, tables and our containers are data. What changes inside them is their own bookkeeping.
-    if adapters.ADAPTERS[kind] is not adapters.OTHER:
+    if adapters.ADAPTERS[kind] is not OTHER:
         return [], ()
     if kind is types.FunctionType:
         return [], obj.__closure__ or ()

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from shmarray._os import fork, native, sockets, tracking
-from shmarray._pickling import adapters
+from shmarray._interop import adapters
+from shmarray._os import native, process, sockets, tracking
 from shmarray._pickling.exceptions import RemoteError
 from shmarray._transport import messages
 from shmarray.data import _random
@@ -53,7 +53,9 @@ class Start(NamedTuple):
     is_new: bool
 
 
-_info: WorkerInfo | None = None
+class Role(process.State):
+    is_inherited = True
+    worker: WorkerInfo | None = None
 
 
 def get_worker_info() -> WorkerInfo | None:
@@ -65,7 +67,7 @@ def get_worker_info() -> WorkerInfo | None:
         >>> sa.data.get_worker_info() is None
         True
     """
-    return _info
+    return process.current[Role].worker
 
 
 def run(
@@ -74,7 +76,7 @@ def run(
     # Ctrl-C reaches the whole process group, and is the consumer's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Its closing is how the consumer learns of this worker's death.
-    with fork.guard, connection:
+    with process.guard, connection:
         tracking.track(channel := sockets.Socket(fileno=os.dup(connection.fileno())))
     # Whatever default timeout the program has set for sockets.
     channel.setblocking(True)
@@ -116,13 +118,12 @@ class _Work:
         return self._reader.new_checkpoint(_random.changed_since(self._seeded))
 
     def _start_epoch(self) -> Reader:
-        global _info
         seed, resumed, is_new = self._start
-        _info = WorkerInfo(self._number, self._count, seed, self._fetcher.dataset)
+        process.current[Role].worker = info = WorkerInfo(self._number, self._count, seed, self._fetcher.dataset)
         self._seeded = _random.seed(seed)
         if sys.modules.get("torch") is not None:
             # Otherwise each worker would give all of a data set that splits itself by torch's `get_worker_info`.
-            adapters.library("torch_loader").set_worker_info(_info)
+            adapters.library("torch_loader").set_worker_info(info)
         if self._init is not None:
             self._init(self._number)
             self._init = None

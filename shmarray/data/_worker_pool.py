@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from shmarray._client import store as stores
 from shmarray._errors import Error, NotFoundError, WaitTimeoutError
-from shmarray._os import fork, native, sockets, tracking
+from shmarray._os import native, process, sockets, tracking
 from shmarray._transport import worker_slots
 from shmarray.data import _worker
 from shmarray.data._fetching import Failure, Fetcher
@@ -109,23 +109,23 @@ class WorkerPool:
         self.shut_down = weakref.finalize(self, _shut_down, self._workers, os.getpid())
         store = stores.current().path
         for number in range(count):
-            with fork.guard:
+            with process.guard:
                 ends = _socket.socketpair()
                 ours, theirs = sockets.Socket(fileno=ends[0].detach()), Connection(ends[1].detach())
                 # With no other copy of this end, a worker learns of this process's death at once.
                 tracking.track(ours)
             with theirs:
-                process = context.Process(
+                child = context.Process(
                     target=_worker.run, args=(theirs, fetcher, init, number, count, store), daemon=True
                 )
                 try:
-                    process.start()
+                    child.start()
                 except BaseException:
                     ours.close()
                     self.shut_down()
                     raise
             ours.setblocking(False)
-            self._workers.append(_Worker(number, process, ours))
+            self._workers.append(_Worker(number, child, ours))
 
     def is_intact(self) -> bool:
         """False if the program has closed our descriptors. Their numbers may then lead to its own files."""

@@ -111,7 +111,7 @@ class _Rank:
         self._naming = arguments.naming(self._name, self._keep, replace=True)
         arguments.check_version(self._version)
         arguments.check_mode(self._mode)
-        found = attachment.by_name(stores.current(), self._name, "r+")
+        found = values.attacher.by_name(stores.current(), self._name, "r+")
         if found is not None and self._version in (None, found.descriptor.version):
             self._value = found
             catalog.lengthen_keep(found, self._name, arguments.keep_seconds(self._keep))
@@ -142,7 +142,7 @@ class _Rank:
         return self.report()
 
     def attach(self, segment: str) -> None:
-        self.result = values.rebuild(attachment.by_id(stores.current(), segment, self._mode, through_hold=False))
+        self.result = values.rebuild(values.attacher.by_id(stores.current(), segment, self._mode, through_hold=False))
 
 
 def _identity(store: Store) -> tuple[object, ...]:

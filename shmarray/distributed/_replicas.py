@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from shmarray._arrays import Array, memories
-from shmarray._client import Mapping, Store, attachment, creation
+from shmarray._arrays.table import Table
+from shmarray._client import Mapping, Store
 from shmarray._gpu import interface as gpu
+from shmarray._pickling import values
 from shmarray._store.descriptor import FILE, Descriptor
 
 _CHUNK = 32 << 20
@@ -21,7 +23,7 @@ def require_copyable(memories: Iterable[Mapping]) -> None:
 
 def segments_of(value: Mapping) -> list[Mapping]:
     """The segments that it refers to, and then its own. Mode "r" would show this process's private writes."""
-    parts = [attachment.by_id(value.store, part, "r+", through_hold=True) for part in value.descriptor.refers]
+    parts = [values.attacher.by_id(value.store, part, "r+", through_hold=True) for part in value.descriptor.refers]
     require_copyable(parts)
     return [*parts, value]
 
@@ -39,12 +41,12 @@ def allocate(store: Store, originals: list[Descriptor], made: list[Mapping]) -> 
         if original is originals[-1]:
             descriptor.refers = tuple(part.id for part in made)
             descriptor.gpus = tuple(part.descriptor.gpu for part in made if part.descriptor.gpu)
-        made.append(creation.allocate(store, descriptor, backing, zeroed=original.adopts).mapping)
+        made.append(Table(backing).allocate(store, descriptor, zeroed=original.adopts).mapping)
 
 
 def chunks(segments: list[Mapping]) -> Iterator[Array]:
     for segment in segments:
         # A sparse.Matrix's index names segments of its own store, and is left empty.
         size = 0 if segment.descriptor.adopts else segment.descriptor.size
-        data = memories.bytes_at(segment.address, size, segment, segment.backing.device)
+        data = memories.bytes_at(segment.address, size, segment, segment.device)
         yield from (data[start : start + _CHUNK] for start in range(0, size, _CHUNK))

@@ -1,6 +1,6 @@
 """One of everything that a pickle of ours can name, with the check that it arrived whole.
 
-Only released calls are used, so that any release can run either side. As a program, it writes the golden files.
+As a program, it writes the golden files.
 """
 
 import base64
@@ -16,6 +16,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 
 import shmarray as sa
+from shmarray._pickling import moved
 
 CALLS = ("attach", "copy_into", "exists", "load", "lock", "posix_name", "ref", "save", "share", "view", "zeros")
 
@@ -83,7 +84,8 @@ def check(pickles):
     wanted = [label for label in pickles if has(NEEDS.get(label.partition(",")[0], "numpy"))]
     for label in wanted:
         kind, route = label.split(", ")
-        obj = pickle.loads(pickles[label])
+        # Only a store or a file of ours can hold the others.
+        obj = (moved if route == "by reference" or kind == "calls" else pickle).loads(pickles[label])
         obj = obj.get() if route == "as a Ref" else obj
         assert CHECKS[kind](obj), label
         assert route == "by value" or sa.is_shared(obj), label

@@ -51,6 +51,9 @@ class Unpicklable(Exception):
     def __init__(self, one, two):
         super().__init__(f"{one} {two}")
 
+    def __reduce__(self):
+        return Unpicklable, self.args
+
 
 class Faulty(Rows):
     def __init__(self, fault):

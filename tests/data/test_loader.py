@@ -115,6 +115,23 @@ def test_a_workers_fault_is_an_error_and_ends_the_workers(fault, error, message)
     assert multiprocessing.active_children() == []
 
 
+def test_errors_are_the_same_once_dask_has_changed_how_they_are_pickled():
+    pytest.importorskip("tblib")
+    code = """
+        import gc, multiprocessing, pickle, tblib.pickling_support
+        from tests.data.datasets import Faulty
+        full = sa.StoreFullError("why")
+        tblib.pickling_support.install()
+        gc.disable()
+        try:
+            list(sa.data.DataLoader(Faulty("raise"), 2, num_workers=2))
+        except KeyError:
+            print(repr(pickle.loads(pickle.dumps(full))))
+        print(multiprocessing.active_children())
+    """
+    assert python(code) == "StoreFullError('why')\n[]"
+
+
 def test_workers_leave_after_a_break_unless_they_persist():
     for _ in DataLoader(Faulty("hang"), 2, num_workers=2):
         break

@@ -14,4 +14,4 @@ for _package, _folder in _folders:
             hiddenimports.append(f"{_package}.{_entry.name.removesuffix('.py')}".removesuffix(".__init__"))
 
 # The extras come to gigabytes, so each is bundled only if the program imports it too.
-excludedimports = ["cuda", "cupy", "pandas", "polars", "pyarrow", "scipy", "torch"]
+excludedimports = ["cuda", "cupy", "datasets", "pandas", "polars", "pyarrow", "scipy", "torch"]

@@ -4,8 +4,8 @@ To add one:
 
 1. Give `Descriptor` a field that says where the bytes are, and a feature for its `needs`, so that earlier releases
    refuse such values.
-2. Write a subclass of `Backing` in a file of its own, and `register` it under that field's name.
-3. Import the file in `_pickling/values.py`, or below it, so that it is registered before anything is attached.
+2. Write a subclass of `Backing` in a file of its own.
+3. Return it for such a descriptor from `attachment.host_backing`.
 4. To make such a value, pass the backing to `Table`.
 
 Names, holders and freeing need no change, because every value has an entry under segments/ wherever its bytes are.
@@ -52,18 +52,3 @@ class Backing(abc.ABC):
         self, store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, answer: Answer | None
     ) -> Mapping:
         """Map a segment that is held through `fd`. `answer` is the daemon's, if the file came from it."""
-
-
-# By the field of `Descriptor` that is set for its values. None is for the values that have no such field.
-_registered: dict[str | None, Backing] = {}
-
-
-def register(field: str | None, backing: Backing) -> None:
-    _registered[field] = backing
-
-
-def of(descriptor: Descriptor) -> Backing:
-    for field in _registered:
-        if field is not None and getattr(descriptor, field) is not None:
-            return _registered[field]
-    return _registered[None]

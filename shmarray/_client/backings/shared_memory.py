@@ -11,11 +11,12 @@ import os
 import time
 from collections.abc import Sequence
 
-from shmarray._client import Mapping, Mode, Store, backings, mapping as mappings, pages
+from shmarray._client import Mapping, Mode, Store, mapping as mappings, pages
 from shmarray._client.backings import Backing, Draft
 from shmarray._client.connection import Answer, ask
+from shmarray._client.store import Stores
 from shmarray._errors import StoreFullError
-from shmarray._os import File, fork, limits, memory, tracking
+from shmarray._os import File, limits, memory, process, tracking
 from shmarray._os.files import NO_ROOM, write_all
 from shmarray._store import protocol, refcount, sizes
 from shmarray._store.descriptor import Descriptor
@@ -23,9 +24,6 @@ from shmarray._store.directory import DIRECT_BYTE, DRAFT
 
 _LEFT_FOR_PYTHON = 16 << 20
 _WORTH_MEASURING = 32 << 20
-
-# Bytes that this process has asked for since it last looked at how much memory is left.
-_unmeasured = 0
 
 
 class SharedMemory(Backing):
@@ -87,7 +85,7 @@ class SharedMemory(Backing):
         segment, files = os.urandom(16).hex(), list[File]()
         draft, entry = f"pool/{DRAFT}{segment}", f"segments/{segment}"
         try:
-            with fork.guard:
+            with process.guard:
                 # Chained in C, so that no KeyboardInterrupt comes between the open and its owner.
                 files.extend(map(File, [draft], ["x+"], [True], [directory.opener]))
                 tracking.track(file := files[0])
@@ -96,7 +94,7 @@ class SharedMemory(Backing):
             pages.commit(file, mapping, 0, descriptor.size, pieces, 0)
             write_all(fd, trailer, descriptor.size)
             directory.move(draft, entry)
-            # Only now: a daemon of the first release may have taken over, and would never notice the segment.
+            # Only now: the daemon may be leaving, and would never notice the segment.
             if store.permits(DIRECT_BYTE):
                 return Draft(mapping, files.pop(), True)
             # A daemon that has counted it by now hears of the last close only if that comes before the unlink.
@@ -116,11 +114,10 @@ class SharedMemory(Backing):
     ) -> Mapping:
         # A list of arrays that is read later must be mapped too, since the file is closed by then.
         length = sum(descriptor.unread) if descriptor.unread else descriptor.size or 1
-        return mappings.register(mappings.map_file(fd, length, mode), store, segment, descriptor, self)
+        return mappings.register(mappings.map_file(fd, length, mode), store, segment, descriptor)
 
 
 SHARED_MEMORY = SharedMemory()
-backings.register(None, SHARED_MEMORY)
 
 
 def grow(mapping: Mapping, committed: int, wanted: int) -> int:
@@ -150,12 +147,12 @@ def shrink(mapping: Mapping, kept: int, end: int) -> None:
 
 def _room_if_short(store: Store, size: int) -> int | None:
     """The pages are charged to this process's cgroup, which need not be the daemon's."""
-    global _unmeasured
-    _unmeasured += size
-    if _unmeasured < _WORTH_MEASURING:
+    stores = process.current[Stores]
+    stores.unmeasured += size
+    if stores.unmeasured < _WORTH_MEASURING:
         return None
     if size + _WORTH_MEASURING <= _room():
-        _unmeasured = 0
+        stores.unmeasured = 0
         return None
     ask(store, protocol.Status(make_room=True))
     return _room()

@@ -11,15 +11,19 @@ import zlib
 
 import msgspec
 
-from shmarray._client import Mapping, Mode, Store, backings, mapping as mappings
-from shmarray._client.attachment import FileGoneError as FileGoneError
+from shmarray._client import Mapping, Mode, Store, mapping as mappings
 from shmarray._client.backings.shared_memory import SharedMemory
 from shmarray._client.connection import Answer, ask
+from shmarray._errors import NotFoundError
 from shmarray._os import File, identity, memory, procfs
 from shmarray._os.drafts import sync_folder_of
 from shmarray._os.files import O_PATH, open_handle
 from shmarray._store import protocol
 from shmarray._store.descriptor import FILE, Descriptor, UserFile
+
+
+class FileGoneError(NotFoundError):
+    """The value is still in the store, but its file is not there."""
 
 
 def _record(fd: int, path: bytes, header: int, *, writable: bool) -> UserFile:
@@ -62,7 +66,7 @@ class MappedFile(SharedMemory):
                 # From now on it is compared with what this process's own mounts show.
                 record = msgspec.structs.replace(record, device=os.fstat(file.fileno()).st_dev)
         descriptor = msgspec.structs.replace(descriptor, size=record.size, file=record)
-        return mappings.register(mapping, store, segment, descriptor, _ANY)
+        return mappings.register(mapping, store, segment, descriptor)
 
 
 def _map(file: File, size: int, mode: Mode, segment: int) -> Mapping:
@@ -160,5 +164,4 @@ def flush(mapping: Mapping) -> None:
     sync_folder_of(path)
 
 
-_ANY = MappedFile()
-backings.register("file", _ANY)
+MAPPED_FILE = MappedFile()
