@@ -241,7 +241,6 @@ def loans(count=500):
         for label, size in (("4 KiB", 4096), ("19 MB", FRAME), ("1 GiB", GIB)):
             loan = lambda queue, _=None, size=size: queue.loan(size, np.uint8)  # noqa: E731
             contenders[f"a loan of {label} each way"] = contender(loan, loan)
-            contenders[f"a loan of {label}, passed back"] = contender(loan, lambda _, got: got)
         return race(contenders, 5)
 
 
