@@ -20,7 +20,7 @@ class MismatchError(Error, ValueError):
 class StoreFullError(Error, MemoryError):
     """The store, the machine or this process has no room for the value."""
 
-    def __new__(cls, *arguments: object) -> "StoreFullError":
+    def __new__(cls, *arguments: object, **_: object) -> "StoreFullError":
         # Python refuses the inherited `MemoryError.__new__`, which tblib calls to unpickle. Dask brings tblib in.
         return Exception.__new__(cls, *arguments)
 

@@ -91,3 +91,11 @@ def test_the_demo_passes_its_own_checks(tmp_path, array):
     for file in files:
         np.save(file, array)
     assert "ok: the store is empty" in run(sys.executable, ROOT / "scripts" / "demo.py", *files).stdout
+
+
+def test_a_subclass_of_the_full_store_error_takes_its_own_arguments():
+    class Mine(sa.StoreFullError):
+        def __init__(self, *, size):
+            super().__init__(f"{size} bytes")
+
+    assert str(Mine(size=3)) == "3 bytes"

@@ -36,6 +36,8 @@ ALWAYS_KEPT = 256 << 10
 class WrittenLately(process.State):
     """The last few that were written to keep a descriptor, to be quick."""
 
+    is_inherited = True
+
     def __init__(self) -> None:
         self._locks: collections.deque[weakref.ref[PartLocks]] = collections.deque()
 

@@ -16,8 +16,6 @@ from shmarray._containers.string_heap import StringHeap, record
 from shmarray._interop import adapters
 from shmarray._os import ordering
 
-# Pickles name it here.
-
 # A process of 0.1 would go on reading memory that has been given back. It takes four items, and this for the dtype.
 _GIVES_BACK = "this Vector needs shmarray 0.2 or later; upgrade"
 # What each kind of number may be stored as.

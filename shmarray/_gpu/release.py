@@ -140,6 +140,8 @@ class Pending(process.State):
         self.watched: dict[int, tuple[object, Callable[[], object]]] = {}
 
     def drop_finished(self) -> None:
+        # A thread of the parent may have had the lock.
+        process.notice_fork()
         # Calls for the host go on after the GPU has failed.
         if self.kept and not self.events.failure:
             with self.kept_lock, contextlib.suppress(CudaError):

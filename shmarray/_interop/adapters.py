@@ -133,8 +133,9 @@ _OWN = {np.ndarray: ARRAYS, OnGpu: GPU_ARRAYS, TensorBytes: TENSOR_BYTES, pickle
 
 
 def _listed_for(cls: type) -> Adapter | None:
+    module = getattr(cls, "__module__", "")
     for package, file in LIBRARIES.items():
-        if f"{cls.__module__}.".startswith(f"{package}."):
+        if f"{module}.".startswith(f"{package}."):
             return library(file).ADAPTERS.get(cls)  # type: ignore[no-any-return]
     return CONTAINERS if "_reduce_shared" in vars(cls) else _OWN.get(cls)
 

@@ -12,8 +12,6 @@ from shmarray._api.references import Ref, ref
 from shmarray._arrays import Array
 from shmarray._errors import NotFoundError
 from shmarray._pickling import records
-
-# Pickles name it here.
 from shmarray.data import _code, _identity, _samples
 from shmarray.data._fetching import BatchReader, is_iterable_style
 from shmarray.data._samples import Samples, Stored

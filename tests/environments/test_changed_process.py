@@ -149,3 +149,21 @@ def test_a_first_call_under_a_replaced_environment_does_not_stick():
         print(sa.names())
     """)
     assert printed == "['ours']"
+
+
+def test_a_child_that_c_code_forks_does_not_wait_for_the_parents_gpu_thread():
+    code = """
+        import ctypes, threading, warnings
+        from shmarray._gpu.release import pending
+        warnings.simplefilter("ignore")
+        pending.events.start()
+        pending.kept[1] = None, None
+        (holder := threading.Thread(target=pending.kept_lock.acquire)).start()
+        holder.join()
+        if not (child := ctypes.PyDLL(None).fork()):
+            signal.alarm(20)
+            sa.zeros(1)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(code) == "0"
