@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import shmarray as sa
+from shmarray._client import store as stores
 from shmarray._os import limits
 from shmarray._store import launch
 from tests.support import (
@@ -260,6 +261,8 @@ def test_a_daemon_does_not_start_without_what_a_stopped_keeper_has():
     stop_daemon()
     with frozen(keeper), pytest.raises(sa.DaemonError, match="keeper.*does not answer"):
         sa.zeros(1)
+    # The keeper starts one now. If we started another, the slower might make the store again after we had stopped it.
+    wait_until(stores.current().daemon_runs)
     assert sa.attach("x").sum() == 2
     sa.unlink("x")
 
