@@ -114,10 +114,14 @@ def order_after_earlier_work(first: int, then: int, device: int) -> None:
     with process.current[Captures].lock:
         if not driver.is_capturing(first, device):
             return driver.order(first, then, device)
-        for capture in process.current[Captures].running.values():
-            if capture.stream == first:
-                return capture.earlier_work.hold_up(then)
+        running = process.current[Captures].running.values()
+        if (capture := next((each for each in running if each.stream == first), None)) is not None:
+            return capture.earlier_work.hold_up(then)
     wait_for_device(device)
+
+
+def _threads_capturing_on(device: int) -> list[int]:
+    return [each.thread for each in process.current[Captures].running.values() if each.earlier_work.device == device]
 
 
 def wait_for_device(device: int, *, is_patient: bool = True) -> None:
@@ -126,8 +130,7 @@ def wait_for_device(device: int, *, is_patient: bool = True) -> None:
     until = time.monotonic() + PATIENCE * is_patient
     while True:
         with process.current[Captures].lock:
-            running = process.current[Captures].running.values()
-            threads = [each.thread for each in running if each.earlier_work.device == device]
+            threads = _threads_capturing_on(device)
             if not threads and not driver.is_capturing(_LEGACY_STREAM, device):
                 end = driver.event_after_all(device)
                 break

@@ -16,6 +16,8 @@ from shmarray._arrays import Array, layout, places
 from shmarray._os import File, limits, procfs
 
 _CHUNK = 1 << 20
+# A Python that was built against an old glibc lacks the name.
+_SEEK_DATA = 3
 # How long a file system's clock may stand still: a tick of the kernel's, or FAT's two seconds.
 _TICK, _COARSE_TICK = 0.02, 2.02
 
@@ -115,7 +117,7 @@ def _sparse_digest(fd: int) -> bytes:
     digest, offset, zeros = hashlib.sha256(), 0, bytes(_CHUNK)
     while True:
         try:
-            offset = os.lseek(fd, offset, os.SEEK_DATA) // _CHUNK * _CHUNK
+            offset = os.lseek(fd, offset, _SEEK_DATA) // _CHUNK * _CHUNK
         except OSError as error:
             if error.errno != errno.ENXIO:
                 raise

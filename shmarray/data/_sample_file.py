@@ -133,10 +133,11 @@ class SampleFile:
             for index, found, at, until in zip(indices, rows, starts, stops, strict=True):
                 if os.preadv(fd, [record := view[at:until]], found[0]) != until - at:
                     return None
-                if self._checked[index] != (word := hash(found) | 1):
-                    if _checksum(record, index) != found[2]:
-                        return None
-                    self._checked[index] = word
+                if self._checked[index] == (word := hash(found) | 1):
+                    continue
+                if _checksum(record, index) != found[2]:
+                    return None
+                self._checked[index] = word
             # Afterwards, since whatever overwrites a file begins with its header.
             return (data, starts, stops) if self._is_ours(file) else None
         finally:

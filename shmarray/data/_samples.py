@@ -128,7 +128,7 @@ class Samples:
                 return self.many(indices, compute)
             with lock:
                 # Nobody waits for a sample while it holds another, so batches that overlap cannot deadlock.
-                ours = [index for index in absent if self._heap.locks.try_to_add(lock, 1 + index)]
+                ours = list(filter(lambda index: self._heap.locks.try_to_add(lock, 1 + index), absent))
                 found |= self._fill(ours, compute)
         # An index that is there twice gets two copies.
         samples = [found.pop(index, _ABSENT) for index in indices]

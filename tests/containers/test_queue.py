@@ -223,6 +223,8 @@ def test_a_reader_that_keeps_everything_stalls_nobody_and_sees_no_change():
 @pytest.mark.parametrize("route", ["fork", "pipe", "share", "dlpack", "queue", "two queues", "a killed relay"])
 @pytest.mark.parametrize("read_only", [False, True])
 def test_a_received_array_is_not_overwritten_wherever_it_goes(route, read_only):
+    if route == "dlpack" and read_only and np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        pytest.skip("this NumPy exports no read-only array through DLPack")
     assert python(f"from tests.containers import workers; print(workers.pass_on({route!r}, {read_only}))") == "1.0"
 
 
