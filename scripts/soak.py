@@ -317,7 +317,7 @@ def bytes_left():
     for name in sa.names():
         with contextlib.suppress(sa.NotFoundError):
             sa.unlink(name)
-    folders = [os.path.join(store.current().path, part) for part in ("segments", "pool", "holds", "names", "locks")]
+    folders = [os.path.join(store.current().path, part) for part in ("segments", "pool", "holds", "names")]
     deadline = time.monotonic() + HANG_SECONDS
     while True:
         with contextlib.suppress(FileNotFoundError):

@@ -7,6 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from tests import core_builds
+
+if core_builds.HAS_SOURCE:
+    core_builds.compiled()
+
 from shmarray._client import connection, store as stores
 from shmarray._store import protocol
 from tests import support
@@ -52,7 +57,8 @@ def base(request, monkeypatch):
 
 def _check_for_leaks(path):
     def left():
-        return [entry for part in ("segments", "names", "holds", "locks") for entry in path.glob(f"{part}/*")]
+        found = [entry for part in ("segments", "names", "holds") for entry in path.glob(f"{part}/*")]
+        return found + list(path.glob("pool/link-*")) + ["a lock"] * support.turns(path)
 
     if left():
         connection.ask(stores.at(str(path)), protocol.Status())

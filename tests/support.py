@@ -16,7 +16,8 @@ import pytest
 
 import shmarray as sa
 from shmarray._client import connection, exchange, store as stores
-from shmarray._store import launch, protocol
+from shmarray._store import board, launch, protocol
+from shmarray._store.directory import Directory
 
 MIB = 1 << 20
 ROOT = Path(__file__).parent.parent
@@ -46,6 +47,14 @@ def entries(folder):
         return sorted(os.listdir(store_path() / folder))
     except FileNotFoundError:
         return []
+
+
+def turns(path=None):
+    """How many living processes or threads own or await a lock."""
+    try:
+        return board.open_in(Directory(str(path or store_path()))).sweep()
+    except (FileNotFoundError, sa.Error):
+        return 0
 
 
 def wait_until_freed():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.support import FEW_DESCRIPTORS, entries, frozen, kill_daemon, python, stop_daemon, wait_until
+from tests.support import FEW_DESCRIPTORS, frozen, kill_daemon, python, stop_daemon, turns, wait_until
 
 
 def in_a_loop(test):
@@ -142,7 +142,7 @@ async def test_a_lock_belongs_to_its_task(peer):
     waiting = await started(count("counter"))
     peer.kill()
     await waiting
-    wait_until(lambda: not entries("locks"))
+    wait_until(lambda: not turns())
 
 
 @pytest.mark.parametrize("kind", ["plain", "coroutine", "lambda"])

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import shmarray as sa
-from tests.support import ROOT, START_METHODS, default_start_method, entries, run, torchrun, wait_until
+from tests.support import ROOT, START_METHODS, default_start_method, run, torchrun, turns, wait_until
 
 EXAMPLES = ROOT / "examples"
 
@@ -94,7 +94,7 @@ def test_a_model_is_swapped_under_load_with_no_failed_request():
 
 def test_the_server_answers_its_health_route_while_it_waits_for_the_model(peer):
     peer.begin("sa.get_or_create('examples/model', signal.pause)")
-    wait_until(lambda: entries("locks"))
+    wait_until(turns)
     daemon = psutil.Process(sa.stats().daemon_pid)
     descriptors = daemon.num_fds()
     with serving("1") as fetch, ThreadPoolExecutor(1) as pool:

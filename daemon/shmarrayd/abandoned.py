@@ -11,11 +11,9 @@ from shmarray._store import posix, settings
 from shmarrayd import catalog, keeping
 from shmarrayd.claim import Claim, claim_existing
 from shmarrayd.expiry import TICKET_GRACE, HoldExpiry
-from shmarrayd.locks import Locks
 from shmarrayd.loop import Loop
 from shmarrayd.pool import Pool
 from shmarrayd.segments import Segments
-from shmarrayd.waiters import Waiters
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +62,6 @@ def _sweep(loop: Loop, claim: Claim, orphaned_at: dict[str, float]) -> float:
         if judgement.expiry > time.monotonic():
             due = min(due, judgement.expiry)
     catalog.drop_dangling(segments)
-    Locks(Loop(), claim.directory, Waiters()).sweep()
     claim.clear_away()
     if segments.nbytes < before:
         log.info("freed %d bytes in the abandoned store %r", before - segments.nbytes, claim.directory.path)

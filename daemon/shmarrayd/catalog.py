@@ -1,12 +1,12 @@
 """The names. Only this module moves one, and each step leaves the directory valid.
 
-A client may link a name that points at nothing. So a name that was free a moment ago need not be free now.
+A client may take a name that points at nothing, or at a dead value. So one that was free need not be now.
 """
 
 import os
 
 from shmarray._errors import FormatError, NotFoundError
-from shmarray._store import names
+from shmarray._store import names, protocol
 from shmarray._store.directory import name_path
 from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
@@ -38,8 +38,9 @@ class Catalog:
         if self.live(name) is not None:
             raise names.in_use(name)
 
-    def publish(self, segment: str, name: str, keep: float, *, replace: bool, inherits: bool) -> bool:
+    def publish(self, request: protocol.Publish, keep: float) -> bool:
         """False if the segment has had another name: its footer has room for one."""
+        segment, name, replace = request.id, request.name, request.replace
         if not self._segments.adopt(segment):
             raise NotFoundError(f"cannot name {name!r}: its memory has left the store. Share a copy instead")
         if self._directory.resolve(name) == segment:
@@ -51,7 +52,7 @@ class Catalog:
             raise FormatError(f"cannot name {name!r}: the segment has no trailer")
         if footer.name not in (None, name):
             return False
-        if inherits and (old := self.live(name)) is not None and (replaced := self._segments.footer(old)):
+        if request.inherits and (old := self.live(name)) is not None and (replaced := self._segments.footer(old)):
             keep = replaced.keep
         # A creator writes these itself. A write from here is a close event, and so a round of second looks.
         if (footer.name, footer.keep) != (name, keep):

@@ -2,13 +2,14 @@
 
 import os
 
+from shmarray._core import core
 from shmarray._errors import DaemonError
-from shmarray._os import File, locks
-from shmarray._store.directory import DAEMON_LOCK, FOLDERS, KEEPER_SOCKET, LOG, SOCKET, Directory
+from shmarray._store.directory import APPEND, DAEMON_LOCK, FOLDERS, KEEPER_SOCKET, LOG, SOCKET, Directory
+from shmarrayd import locks
 
 
 class Claim:
-    def __init__(self, directory: Directory, lock: File) -> None:
+    def __init__(self, directory: Directory, lock: core.Handle) -> None:
         self.directory = directory
         self.lock = lock
         self._identity = os.fstat(directory.fd)
@@ -20,7 +21,7 @@ class Claim:
         """Tell clients, by a byte of the lock, whether they may do something without asking."""
         if self._permits.get(byte) != is_permitted:
             self._permits[byte] = is_permitted
-            locks.try_lock(self.lock.fileno(), locks.EXCLUSIVE if is_permitted else locks.NONE, byte)
+            core.try_lock(self.lock.fileno(), core.EXCLUSIVE if is_permitted else core.UNLOCKED, byte)
 
     def is_intact(self) -> bool:
         """False once somebody has deleted or moved what clients need to reach this daemon."""
@@ -39,6 +40,8 @@ class Claim:
         if any(directory.entries(folder) for folder in FOLDERS):
             return
         try:
+            if not locks.clear_away(directory):
+                return
             for folder in FOLDERS:
                 os.rmdir(folder, dir_fd=directory.fd)
             directory.remove(LOG)
@@ -66,8 +69,8 @@ def claim(path: str) -> Claim | None:
 
 def claim_existing(path: str) -> Claim | None:
     directory = Directory(path)
-    lock = directory.open(DAEMON_LOCK, "a+")
-    if not locks.try_lock(lock.fileno(), locks.EXCLUSIVE):
+    lock = directory.open(DAEMON_LOCK, APPEND)
+    if not core.try_lock(lock.fileno(), core.EXCLUSIVE):
         return None
     if not os.fstat(lock.fileno()).st_nlink:
         raise FileNotFoundError(DAEMON_LOCK)

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shmarray._os import locks, pipes, procfs
+from shmarray._core import core
+from shmarray._os import pipes, procfs
 from shmarray._store import holds
 from shmarray._store.directory import HOLDS
 from shmarrayd.segments import Segments
@@ -91,6 +92,6 @@ class HoldExpiry:
 
     def _has_unseen_sender(self, ticket: holds.Ticket) -> bool:
         return any(
-            locks.probe(self._daemon_lock, holds.presence_byte(ticket.pid_namespace, pid)) != locks.NONE
+            core.probe(self._daemon_lock, holds.presence_byte(ticket.pid_namespace, pid)) != core.UNLOCKED
             for pid, _ in ticket.senders
         )

@@ -9,9 +9,10 @@ import concurrent.futures
 import os
 import socket
 
+from shmarray._core import core
 from shmarray._errors import CudaError
 from shmarray._gpu import driver, handles
-from shmarray._os import File, locks
+from shmarray._os import File
 from shmarray._store import protocol, sizes
 
 
@@ -53,7 +54,7 @@ def _free_when_unheld(segment: list[int], device: int, address: int) -> None:
     """With the daemon gone, it can get no new holder."""
     for fd in segment:
         with File(f"/proc/self/fd/{fd}", "r+") as file:
-            locks.wait_for_lock(file.fileno(), locks.EXCLUSIVE, 0)
+            core.wait_for_lock(file.fileno(), core.EXCLUSIVE, 0)
     handles.free_classic(device, address)
 
 

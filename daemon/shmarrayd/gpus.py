@@ -106,7 +106,6 @@ class Gpus:
 
     def _read(self, worker: _Worker) -> None:
         try:
-            # Not `sockets.receive`, whose descriptors a forked keeper would close.
             packet, fds, flags, _ = socket.recv_fds(worker.channel, protocol.MAX_MESSAGE, 1)
         except BlockingIOError:
             return

@@ -20,11 +20,13 @@ import time
 import traceback
 from typing import NamedTuple, NoReturn
 
+from shmarray._core import core
 from shmarray._errors import DaemonError, Error
 from shmarray._os import File
-from shmarray._os.files import O_PATH, Handle, Open, new_memfd, write_all
+from shmarray._os.files import O_PATH, Open, new_memfd, write_all
 from shmarray._store import launch, protocol
-from shmarray._store.directory import KEEPER_SOCKET, LOG, Directory
+from shmarray._store.directory import APPEND, BOARD, KEEPER_SOCKET, LOG, Directory
+from shmarray._store.protocol import FILE_SUFFIX
 from shmarrayd import forking, keeper, overflow_memory
 from shmarrayd.loop import Loop
 
@@ -89,7 +91,7 @@ class Keeping:
         return [segment for segment in self.memories() if segment in self._untold]
 
     def memories(self) -> dict[str, Kept]:
-        return {key: kept for key, kept in self.kept.items() if not key.endswith(protocol.FILE_SUFFIX)}
+        return {key: kept for key, kept in self.kept.items() if key != BOARD and not key.endswith(FILE_SUFFIX)}
 
     def leave(self) -> None:
         self._read()
@@ -127,10 +129,12 @@ class Keeping:
     def _adopt(self, message: protocol.Preserve, fds: list[int]) -> None:
         path, *rest = fds
         gpu = (message.gpu, File(rest[0])) if message.gpu is not None else None
-        if not self._directory.has(f"segments/{message.id.removesuffix(protocol.FILE_SUFFIX)}"):
+        if not self._directory.has(
+            BOARD if message.id == BOARD else f"segments/{message.id.removesuffix(FILE_SUFFIX)}"
+        ):
             self._untold[message.id] = None
-        elif message.id.endswith(protocol.FILE_SUFFIX):
-            self.kept[message.id] = Kept(Handle.fromfd(os.dup(path)))
+        elif message.id.endswith(FILE_SUFFIX):
+            self.kept[message.id] = Kept(core.Handle(os.dup(path)))
         else:
             self.kept[message.id] = Kept(File(f"/proc/self/fd/{path}", "r+"), gpu)
         os.close(path)
@@ -202,7 +206,7 @@ class Keeping:
                 listener.bind(directory.short_path(KEEPER_SOCKET))
                 listener.listen()
                 stack.callback(os.close, entry := os.open(KEEPER_SOCKET, O_PATH, dir_fd=directory.fd))
-                errors = stack.enter_context(directory.open(LOG, "a"))
+                errors = stack.enter_context(directory.open(LOG, APPEND))
                 # Before the fork, so that there is never a keeper that we cannot reach.
                 ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
                 stack.enter_context(theirs)
@@ -219,7 +223,7 @@ class Keeping:
         _comes_soon(ours, select.POLLIN)
         return True
 
-    def _become_keeper(self, listener: socket.socket, entry: int, daemon: socket.socket, errors: File) -> NoReturn:
+    def _become_keeper(self, listener: socket.socket, entry: int, daemon: socket.socket, errors: Open) -> NoReturn:
         try:
             gc.freeze()
             os.setsid()

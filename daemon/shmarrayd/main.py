@@ -10,11 +10,11 @@ import resource
 import signal
 import sys
 
+from shmarray._core import core
 from shmarray._errors import Error
-from shmarray._os import File
 from shmarray._store import settings
-from shmarray._store.directory import LOG
-from shmarrayd import abandoned
+from shmarray._store.directory import APPEND, LOG
+from shmarrayd import abandoned, locks
 from shmarrayd.claim import claim
 from shmarrayd.loop import Loop
 from shmarrayd.registry import Registry
@@ -28,20 +28,21 @@ _LIMITS = ("NOFILE", "FSIZE", "AS", "DATA", "CPU", "NPROC")
 class _LogFile(logging.Handler):
     """The log lives in memory, so it starts over when long. A full disk loses lines and nothing else."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: core.Handle) -> None:
         super().__init__()
         self._file = file
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             if os.fstat(self._file.fileno()).st_size > _LONGEST_LOG:
-                self._file.truncate(0)
-            self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+                os.ftruncate(self._file.fileno(), 0)
+            os.write(self._file.fileno(), f"{self.format(record)}\n".encode(errors="backslashreplace"))
         except OSError:
             pass
 
 
 def main() -> None:
+    core.let_children_inherit()
     path, *words = sys.argv[1:]
     options = {key: value for key, _, value in (word.partition("=") for word in words)}
     foreground = "--foreground" in options
@@ -59,10 +60,11 @@ def _run(path: str, foreground: bool, idle_seconds: float) -> None:
     claimed = claim(path)
     if claimed is None:
         sys.exit(f"a daemon already serves {path!r}" if foreground else 0)
+    locks.shut_out_earlier_release(claimed.directory)
     # The starter collects the first process. So it is left with no zombie, and knows that the store has a daemon.
     if not foreground and os.fork():
         os._exit(0)
-    log_file = claimed.directory.open(LOG, "a")
+    log_file = claimed.directory.open(LOG, APPEND)
     handlers = [_LogFile(log_file), *([logging.StreamHandler()] if foreground else [])]
     logging.basicConfig(
         level=logging.INFO, format="%(asctime)s [%(process)d] %(levelname)s %(message)s", handlers=handlers

@@ -7,25 +7,26 @@ trailer and the holders' locks are all on the memfd.
 import os
 from collections.abc import Container
 
-from shmarray._os.files import File, Open, new_memfd
+from shmarray._core import core
+from shmarray._os.files import Open, new_memfd
 from shmarray._store import holds
 from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
 
 
-def new_memory() -> File:
+def new_memory() -> core.Handle:
     # The kernel does not count memfd_create's own file as open, which would spoil the pool's proof.
     with new_memfd(b"shmarray") as original:
         os.fchmod(original.fileno(), 0o600)
-        return reopen(original, "r+")
+        return reopen(original)
 
 
 def path_of(memory: Open) -> str:
     return f"/proc/self/fd/{memory.fileno()}"
 
 
-def reopen(memory: Open, mode: str) -> File:
+def reopen(memory: Open, flags: int = os.O_RDWR) -> core.Handle:
     """Another open file of the same memory, with locks of its own."""
-    return File(path_of(memory), mode)
+    return core.open_handle(path_of(memory).encode(), flags)
 
 
 def forget(directory: Directory, kept: Container[str] = ()) -> int:

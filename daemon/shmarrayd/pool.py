@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shmarray._os import limits, locks
+from shmarray._core import core
+from shmarray._os import limits
 from shmarray._os.files import Open
 from shmarray._store import protocol
 from shmarray._store.directory import DRAFT, POOL, Directory
@@ -68,7 +69,7 @@ class Pool:
         else:
             self._directory.remove(f"segments/{segment}")
         if wanted and _is_open_only_here(file):
-            locks.try_lock(file.fileno(), locks.NONE)
+            core.try_lock(file.fileno(), core.UNLOCKED)
             if not overflow:
                 file.close()
             self._spares.append(spare)

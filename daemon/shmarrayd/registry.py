@@ -1,17 +1,19 @@
 """The daemon's parts put together, and what each request does."""
 
+import contextlib
 import functools
 import logging
 import math
 import os
 import resource
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from shmarray._core import core
 from shmarray._errors import DaemonError, NotFoundError
 from shmarray._os.files import File, Open
-from shmarray._store import protocol, refcount
-from shmarray._store.directory import DIRECT_BYTE, LOCKS, NAMING_BYTE, POOL, SEGMENTS
+from shmarray._store import names, protocol, refcount
+from shmarray._store.directory import DIRECT_BYTE, DRAFT_LINK, NAMING_BYTE, POOL, SEGMENTS, name_path
 from shmarrayd import catalog, locks, overflow_memory
 from shmarrayd.allocator import Allocator
 from shmarrayd.claim import Claim
@@ -47,29 +49,29 @@ class Registry:
         # One that runs in the foreground has somebody else to start it again.
         self._keeping = Keeping(loop, claim.directory, is_restarted=idle_seconds < math.inf)
         self._gpus = Gpus(loop, self._keeping, answered=self._waiters.wake, lost=self._unname)
-        self._segments = Segments(claim.directory, self._pool, self._let_go, self._keeping.memories())
+        self._segments = Segments(
+            claim.directory, self._pool, self._let_go, self._keeping.memories(), self._end_takeovers
+        )
         self._files = SentFiles(loop, self._keeping, self._segments)
         expiry = HoldExpiry(self._segments, claim.lock.fileno(), {})
         self._reaper = Reaper(loop, self._segments, expiry, self._catch_up, unheld=self._files.review_soon)
         self._catalog = catalog.Catalog(self._segments, self._reaper)
-        self._locks = locks.Locks(loop, claim.directory, self._waiters)
         self._watcher = Watcher(
             loop,
             claim.directory,
-            closed={SEGMENTS: self._reaper.closed, LOCKS: self._locks.closed, POOL: self._pool.closed},
+            closed={SEGMENTS: self._reaper.closed, POOL: self._pool.closed},
             arrived=self._segments.adopt,
-            # For one who began to wait just as a client linked the name, if that client was then killed.
-            named=lambda name: self._waiters.wake(_topic(name)),
+            named=self._named,
             hold_added=self._reaper.review_holds,
             entry_removed=self._check_directory,
             missed_events=self._look_at_everything,
-            urgent_poll=self._locks.sweep,
+            urgent_poll=lambda: self._locks.sweep(),
             urgent=lambda: self._locks.contended,
         )
+        self._locks: locks.Locks = locks.Locks(loop, claim.directory, self._waiters, self._keeping, self._watcher)
         for segment in self._segments.memfds:
             self._watch(segment)
         self._sweep_segments()
-        self._locks.sweep()
         catalog.drop_dangling(self._segments)
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
         self._allocator = Allocator(self._segments, self._pool, self._reaper, self._can_overflow)
@@ -89,7 +91,8 @@ class Registry:
             self._claim.permit(DIRECT_BYTE, True)
             self._claim.permit(NAMING_BYTE, self._watcher.has_events and not any(self._waiters.topics(_topic(""))))
             if self._is_idle():
-                self._loop.call_within("idle", self._idle_seconds, self._leave_if_idle)
+                leave = functools.partial(self._leave_if_idle, self._locks.activity())
+                self._loop.call_within("idle", self._idle_seconds, leave)
             else:
                 self._loop.cancel("idle")
             self._loop.run_once()
@@ -97,27 +100,54 @@ class Registry:
         self._end_direct_work()
         if self._claim.is_intact():
             self._allocator.make_room()
+            self._end_takeovers()
+            self._locks.close_if_unused()
             self._keeping.leave()
-            self._locks.sweep()
             overflow_memory.forget(self._claim.directory, self._keeping.kept)
             self._claim.clear_away()
+        else:
+            self._locks.close()
 
     def leave(self, reason: str) -> None:
         self._leaving = self._leaving or reason
 
     def _is_idle(self) -> bool:
-        return not (self._segments.sizes or self._waiters or self._locks.entries) and self._idle_seconds < math.inf
+        return not (self._segments.sizes or self._waiters) and self._idle_seconds < math.inf
 
     def _end_direct_work(self) -> None:
         """Until the loop's next turn. What a client makes from now on, it takes back."""
         self._claim.permit(DIRECT_BYTE, False)
         self._claim.permit(NAMING_BYTE, False)
 
-    def _leave_if_idle(self) -> None:
+    def _end_takeovers(self) -> None:
+        """Until the loop's next turn, no client changes a name that exists."""
+        self._claim.permit(NAMING_BYTE, False)
+        for entry in self._claim.directory.entries(POOL):
+            if entry.startswith(DRAFT_LINK):
+                self._claim.directory.remove(f"pool/{entry}")
+
+    @contextlib.contextmanager
+    def _changing(self, name: str, segment: str) -> Iterator[None]:
+        """Those who remember what the name or the segment's name is must look again."""
+        self._end_takeovers()
+        if (board := self._locks.board) is not None:
+            board.begin_change(name_path(name))
+            board.begin_change(segment.encode())
+        try:
+            yield
+        finally:
+            if board is not None:
+                board.end_changes()
+
+    def _named(self, entry: bytes) -> None:
+        """For one who began to wait just as a client linked the name, if that client was then killed."""
+        if self._waiters and (name := names.decode(entry)) is not None:
+            self._waiters.wake(_topic(name))
+
+    def _leave_if_idle(self, activity: list[int]) -> None:
         self._end_direct_work()
         self._catch_up()
-        self._locks.sweep()
-        if self._is_idle():
+        if self._is_idle() and self._locks.activity() == activity and self._locks.close_if_unused():
             self.leave("the store is empty and idle")
 
     def _check_directory(self) -> None:
@@ -138,7 +168,7 @@ class Registry:
         self._reaper.sweep()
 
     def _most_clients(self) -> int:
-        used = len(self._segments.memfds) + self._pool.descriptors + self._gpus.descriptors + self._locks.descriptors
+        used = len(self._segments.memfds) + self._pool.descriptors + self._gpus.descriptors
         return self._descriptors - used - len(self._files.ids)
 
     def _can_overflow(self) -> bool:
@@ -171,17 +201,18 @@ class Registry:
                 self._require(request.id)
                 return self._held(request.id) if self._gpus.allocate(request) else Wait((request.id,))
             case protocol.Publish():
-                if not request.is_linked and not self._catalog.publish(
-                    request.id, request.name, _seconds(request.keep), replace=request.replace, inherits=request.inherits
-                ):
-                    return _DECLINED
+                with self._changing(request.name, request.id):
+                    if not request.is_linked and not self._catalog.publish(request, _seconds(request.keep)):
+                        return _DECLINED
                 # Before the answer: its creator may drop the value as soon as it has one.
                 self._waiters.wake(_topic(request.name))
                 return _DONE
             case protocol.Find():
                 return self._find(request)
-            case protocol.Lock():
-                return self._lock(locks.entry_of(request.kind, request.name), request.wait)
+            case protocol.OpenBoard():
+                return Answer(protocol.Done(), self._locks.files())
+            case protocol.AwaitTurn():
+                return _DONE if (topic := self._locks.topic_for(request.ahead)) is None else Wait((topic,))
             case protocol.Open():
                 reply, held = self._held(self._require(request.id))
                 return Answer(reply, (*held, *(self._files.open(request.id) if request.with_file else ())))
@@ -192,9 +223,11 @@ class Registry:
             case protocol.Inspect():
                 return Answer(protocol.Seen(), (self._segments.open(self._require(request.id)),))
             case protocol.Unlink():
-                self._catalog.unlink(request.name, request.id)
+                with self._changing(request.name, request.id):
+                    self._catalog.unlink(request.name, request.id)
                 return _DONE
             case protocol.SetKeep():
+                self._end_takeovers()
                 self._catalog.set_keep(request.name, _seconds(request.keep), request.lengthen)
                 return _DONE
             case protocol.Status():
@@ -219,7 +252,7 @@ class Registry:
         if segment in self._segments.memfds:
             self._watch(segment)
             self._keeping.keep(segment, Kept(self._segments.memfds[segment]))
-        is_small = request.size <= protocol.LARGEST_DIRECT and self._watcher.has_events
+        is_small = request.size <= core.LARGEST_DIRECT and self._watcher.has_events
         return Answer(protocol.Held(segment, warm, allowance=self._allocator.allowance() if is_small else 0), (file,))
 
     def _watch(self, segment: str) -> None:
@@ -232,24 +265,20 @@ class Registry:
         self._gpus.release(segment)
 
     def _find(self, request: protocol.Find) -> Answer | Wait:
-        if request.wait or request.build:
+        if request.wait:
             # Before the look, so that a client which links the name after it has to tell us.
             self._claim.permit(NAMING_BYTE, False)
-        segment = self._catalog.live(request.name)
-        if segment is not None and segment != request.other_than:
-            return self._held(segment)
-        if request.build:
-            return self._lock(locks.entry_of("build", request.name), request.wait, _topic(request.name))
-        return Wait((_topic(request.name),)) if request.wait else _DECLINED
-
-    def _lock(self, entry: str, wait: bool, *other_topics: str) -> Answer | Wait:
-        if (file := self._locks.acquire(entry)) is not None:
-            return Answer(protocol.Granted(), (file,))
-        if not wait:
-            return _DECLINED
-        self._locks.mark_awaited(entry)
-        self._watcher.hurry()
-        return Wait((entry, *other_topics))
+        while (segment := self._catalog.live(request.name)) is not None and segment != request.other_than:
+            # It may have died since, and a client have taken its name.
+            with contextlib.suppress(NotFoundError):
+                answer = self._held(segment)
+                if self._claim.directory.resolve(request.name) == segment:
+                    return answer
+            self._end_takeovers()
+        if request.ahead is None:
+            return Wait((_topic(request.name),)) if request.wait else _DECLINED
+        topic = self._locks.topic_for(request.ahead)
+        return _DECLINED if topic is None else Wait((topic, _topic(request.name)))
 
     def _refuse_to_lose_kept_arrays(self) -> None:
         self._reaper.settle()
@@ -281,7 +310,8 @@ class Registry:
 
     def _unname(self, segment: str) -> None:
         if segment in self._segments.sizes and (footer := self._segments.footer(segment)) and footer.name:
-            self._catalog.unlink(footer.name, segment)
+            with self._changing(footer.name, segment):
+                self._catalog.unlink(footer.name, segment)
 
 
 def _topic(name: str) -> str:

@@ -4,21 +4,26 @@ import contextlib
 import logging
 import math
 import os
+import re
 import stat
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from shmarray._core import core
+from shmarray._errors import NotFoundError
 from shmarray._os.files import Open
 from shmarray._os.memory import PAGE, round_up
 from shmarray._store import holds, posix, refcount, trailer
-from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
+from shmarray._store.directory import DRAFT_LINK, HOLDS, SEGMENTS, Directory, name_path
 from shmarray._store.refcount import Verdict
 from shmarrayd import overflow_memory
 from shmarrayd.keeping import Kept
 from shmarrayd.pool import Pool, Spare
 
 _FLAGS = {"r": os.O_RDONLY, "r+": os.O_RDWR, "x+": os.O_RDWR | os.O_CREAT | os.O_EXCL}
+
+_is_id = re.compile("[0-9a-f]{32}").fullmatch
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +49,7 @@ class Segments:
         pool: Pool,
         removed: Callable[[str], None] = lambda _: None,
         inherited: Mapping[str, Kept] = {},
+        end_takeovers: Callable[[], None] = lambda: None,
     ) -> None:
         self.directory = directory
         self.sizes: dict[str, int] = {}
@@ -55,7 +61,7 @@ class Segments:
         self.cgroups: dict[str, str | None] = {}
         self._never_closed: set[str] = set()
         self._pool = pool
-        self._removed = removed
+        self._removed, self.end_takeovers = removed, end_takeovers
         if lost := overflow_memory.forget(directory, inherited):
             log.warning("%d overflow segments in %r went with the last daemon and its keeper", lost, directory.path)
         for segment in directory.entries(SEGMENTS):
@@ -93,12 +99,14 @@ class Segments:
     def adopt(self, segment: str) -> bool:
         """Count a segment that a client has made by itself. False if there is no such segment."""
         if segment not in self.sizes:
+            # The id may be from any text in the directory.
+            if not _is_id(segment):
+                return False
             try:
                 status = os.stat(f"segments/{segment}", dir_fd=self.directory.fd)
             except FileNotFoundError:
                 return False
-            # The id may be from any text in the directory.
-            if not stat.S_ISREG(status.st_mode) or "/" in segment:
+            if not stat.S_ISREG(status.st_mode):
                 return False
             size = status.st_size
             self.sizes[segment] = size
@@ -109,14 +117,15 @@ class Segments:
     def hold(self, segment: str) -> Open:
         """A held file of a segment that was just judged live."""
         file = self.open(segment, "r+")
-        refcount.hold_for_client(file.fileno())
+        if not refcount.hold_for_client(file.fileno()):
+            raise NotFoundError(f"the value {segment} is gone")
         return file
 
     def open(self, segment: str, mode: str = "r") -> Open:
         """The file that has the segment's data, trailer and locks."""
         if segment in self.memfds:
-            return overflow_memory.reopen(self.memfds[segment], mode)
-        return self.directory.open_segment(segment, _FLAGS[mode])
+            return overflow_memory.reopen(self.memfds[segment], _FLAGS[mode])
+        return self.directory.open(f"segments/{segment}", _FLAGS[mode])
 
     def footer(self, segment: str) -> trailer.Footer | None:
         with self.open(segment) as file:
@@ -128,6 +137,9 @@ class Segments:
 
     def judge(self, segment: str, *, start_clock: bool = False, just_closed: bool = False) -> Judgement:
         """Find what keeps the segment, and remove it if nothing does."""
+        # Most of those that clients make by themselves have died before we hear of them.
+        if just_closed and segment not in self.sizes and core.remove_if_dead(self.directory.fd, segment):
+            return _DEAD
         if not self.adopt(segment):
             return _DEAD
         try:
@@ -148,8 +160,11 @@ class Segments:
             self._uncount(segment)
             return _DEAD
         if not refcount.shut_out_holders(file.fileno()):
-            file.close()
-            return _HELD
+            if core.probe(file.fileno()) != core.EXCLUSIVE:
+                file.close()
+                return _HELD
+            # A client is taking over its name, and so shuts out holders for us. It may be stopped.
+            self.end_takeovers()
         footer = trailer.read_footer(file.fileno(), self.sizes[segment])
         judgement, clock_due = self._survey(segment, footer, start_clock)
         if judgement is _DEAD:
@@ -176,6 +191,8 @@ class Segments:
         parts = trailer.read_refers(file.fileno(), size, footer) if footer and footer.refers_to_others else ()
         if footer and footer.name and self.directory.resolve(footer.name) == segment:
             self.directory.remove(name_path(footer.name))
+        elif footer and footer.name:
+            self.directory.remove(f"pool/{DRAFT_LINK}{segment}")
         # The footer is written last, so with it the data is known to be committed, unless it has holes by design.
         is_dense = footer is not None and not footer.grows and self.charges[segment] >= size
         committed = trailer.data_size(size, footer) if footer and is_dense and segment in self.cgroups else 0

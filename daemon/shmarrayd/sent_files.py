@@ -2,7 +2,8 @@
 
 import os
 
-from shmarray._os.files import Handle, Open
+from shmarray._core import core
+from shmarray._os.files import Open
 from shmarray._store import holds, refcount
 from shmarray._store.directory import HOLDS
 from shmarray._store.protocol import FILE_SUFFIX
@@ -21,11 +22,11 @@ class SentFiles:
 
     def keep(self, segment: str, file: Open) -> None:
         self.ids.add(segment)
-        self._keeping.keep(segment + FILE_SUFFIX, Kept(Handle.fromfd(os.dup(file.fileno()))))
+        self._keeping.keep(segment + FILE_SUFFIX, Kept(core.Handle(os.dup(file.fileno()))))
 
     def open(self, segment: str) -> list[Open]:
         kept = self._keeping.kept.get(segment + FILE_SUFFIX)
-        return [] if kept is None else [overflow_memory.reopen(kept.memory, "r")]
+        return [] if kept is None else [overflow_memory.reopen(kept.memory, os.O_RDONLY)]
 
     def forget(self, segment: str) -> None:
         if segment in self.ids:

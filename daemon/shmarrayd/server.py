@@ -5,16 +5,19 @@ import functools
 import logging
 import os
 import socket
+import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from shmarray._core import core
 from shmarray._errors import DaemonError, Error
-from shmarray._os import sockets
-from shmarray._os.files import Handle, Open
+from shmarray._os.files import Open
 from shmarray._store import protocol
 from shmarray._store.directory import SOCKET, Directory
 from shmarrayd.loop import Loop
 from shmarrayd.waiters import Waiters
+
+_CREDENTIALS = struct.Struct("iII")
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +59,7 @@ class Server:
             client, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
             return
-        uid = sockets.peer_uid(client)
+        uid = _CREDENTIALS.unpack(client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[1]
         if uid != os.geteuid():
             log.warning("refused a client with uid %d", uid)
             client.close()
@@ -80,7 +83,7 @@ class Server:
             return
         except OSError:
             packet, fds = b"", []
-        files = list(map(Handle.fromfd, fds))
+        files = list(map(core.Handle, fds))
         if not packet or client in self._waiters:
             self._drop(client)
             return

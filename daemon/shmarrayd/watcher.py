@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Mapping
 
 from shmarray._os import inotify
-from shmarray._store import names
 from shmarray._store.directory import HOLDS, NAMES, Directory
 from shmarrayd.loop import Callback, Loop
 
@@ -28,7 +27,7 @@ class Watcher:
         *,
         closed: Mapping[str, Callable[[str], object]],
         arrived: Callable[[str], object],
-        named: Callable[[str], object],
+        named: Callable[[bytes], object],
         hold_added: Callback,
         entry_removed: Callback,
         missed_events: Callback,
@@ -45,6 +44,7 @@ class Watcher:
         self._urgent_poll = urgent_poll
         self._inotify: inotify.Inotify | None = None
         self._listening = False
+        self._touched: dict[int, Callback] = {}
         try:
             self._inotify = events = inotify.Inotify()
             self._listen(True)
@@ -52,7 +52,7 @@ class Watcher:
             self._closed = {events.watch(directory.short_path(f), mask): call for f, call in closed.items()}
             mask = inotify.DELETE | inotify.MOVED_FROM | inotify.MOVE_SELF
             self._root = events.watch(directory.short_path("."), mask)
-            self._names = events.watch(directory.short_path(NAMES), inotify.CREATE)
+            self._names = events.watch(directory.short_path(NAMES), inotify.CREATE | inotify.MOVED_TO)
         except OSError as error:
             self._fall_back(error)
         self._arm_holds()
@@ -61,11 +61,12 @@ class Watcher:
     def has_events(self) -> bool:
         return self._inotify is not None
 
-    def watch_file(self, path: str, closed: Callback) -> None:
-        """Report the last writable closes of a file that is in no folder."""
+    def watch_file(self, path: str, closed: Callback, touched: Callback | None = None) -> None:
+        """Report the last writable closes of one file, and changes to its times."""
         if self._inotify is not None:
             try:
-                self._closed[self._inotify.watch(path, inotify.CLOSE_WRITE)] = lambda _: closed()
+                watch = self._inotify.watch(path, inotify.CLOSE_WRITE | inotify.ATTRIB * bool(touched))
+                self._closed[watch], self._touched[watch] = lambda _: closed(), touched or closed
             except OSError as error:
                 self._fall_back(error)
 
@@ -79,18 +80,23 @@ class Watcher:
         """Deliver everything that has happened until now. False if there is no inotify to ask."""
         if self._inotify is None:
             return False
-        for watch, mask, name in dict.fromkeys(self._inotify.read()):
+        events = dict.fromkeys(self._inotify.read())
+        for watch, mask, name in events:
             if mask & inotify.IGNORED:
                 self._closed.pop(watch, None)
+                self._touched.pop(watch, None)
+            elif watch == self._names:
+                self._named(name)
             elif mask & inotify.MOVED_TO:
-                self._arrived(os.fsdecode(name))
+                # Its close would make the daemon count it too, if it is still alive then.
+                if (watch, inotify.CLOSE_WRITE, name) not in events:
+                    self._arrived(os.fsdecode(name))
+            elif mask & inotify.ATTRIB:
+                self._touched.get(watch, int)()
             elif watch in self._closed:
                 self._closed[watch](os.fsdecode(name))
             elif watch == self._root:
                 self._entry_removed()
-            elif watch == self._names:
-                if (decoded := names.decode(name)) is not None:
-                    self._named(decoded)
             elif mask & inotify.CREATE:
                 # Not by IN_ONESHOT, which on an overlay file system deadlocks all of gVisor.
                 self._inotify.unwatch(watch)

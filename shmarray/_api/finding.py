@@ -1,5 +1,6 @@
 """The calls that may wait: `attach`, `get_or_create` and `lock`."""
 
+import math
 import re
 import time
 from collections.abc import Callable
@@ -121,9 +122,10 @@ def lock(name_or_array: object, *, timeout: float | None = None) -> AbstractCont
 
 
 def value_lock(name_or_array: object, timeout: float | None) -> ValueLock:
-    seconds = arguments.timeout_seconds(timeout)
+    seconds = math.inf if timeout is None else arguments.timeout_seconds(timeout)
     if isinstance(name_or_array, str):
-        names.encode(name_or_array)
-        return ValueLock(stores.current(), name_or_array, seconds)
+        if (keys := (store := stores.current()).lock_keys.get(name_or_array)) is None:
+            names.encode(name_or_array)
+        return ValueLock(store, name_or_array, seconds, keys)
     value = values.value_of(name_or_array)
-    return ValueLock(value.store, value, seconds)
+    return ValueLock(value.store, value, seconds, value.lock_keys)

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 
 from shmarray._api import arguments
 from shmarray._client import Mapping, Mode, Store, attachment, store as stores
+from shmarray._core import core
 from shmarray._os import process
 from shmarray._os.weak import WeakTable
 from shmarray._pickling import values
 from shmarray._store import names
+from shmarray._store.directory import name_path
+
+_UNKNOWN = core.Stamp(), None
 
 
 class _Value(NamedTuple):
@@ -35,12 +39,14 @@ class Follower:
         self._name, self._mode, self._seconds = name, mode, seconds
         # The stored value and its object, in one attribute so that threads see them together.
         self._last: _Value | None = None
+        # While this stamp is true, that object is the present one.
+        self._known: tuple[core.Stamp, Any] = _UNKNOWN
         # The values that were replaced and are still mapped, and when to collect garbage for them next.
         self._replaced = WeakTable[str, Mapping]()
         self._collect_at, self._pause = math.inf, 0.0
 
     def get(self) -> Any:
-        """Return the present value. It is the same object until the name is replaced, and that takes microseconds.
+        """Return the present value. It is the same object until the name is replaced, and that takes no system call.
 
         While the name is missing, it returns the last value.
 
@@ -54,6 +60,19 @@ class Follower:
             >>> model.get().tolist(), model.get() is model.get()
             ([2], True)
         """
+        stamp, obj = self._known
+        if stamp:
+            return obj
+        del obj
+        self._known = _UNKNOWN
+        board = None if self._collect_at < math.inf else self._store.usable_board()
+        stamp = _UNKNOWN[0] if board is None else board.stamp(name_path(self._name))
+        obj = self._look_up()
+        if self._collect_at == math.inf:
+            self._known = stamp, obj
+        return obj
+
+    def _look_up(self) -> Any:
         if self._collect_at < math.inf:
             self._collect_replaced()
         store, name = self._store, self._name
@@ -71,7 +90,7 @@ class Follower:
         new = _Value(found, values.rebuild(found))
         new = new._replace(references=sys.getrefcount(new.obj))
         # Another thread may have got this value or a newer one meanwhile, and then its object counts.
-        with process.guard:
+        with process.guard():
             if self._last is last or self._last is None:
                 self._last = new
             present = self._last
@@ -82,7 +101,7 @@ class Follower:
             del last
             if not is_in_use:
                 self._collect_replaced()
-        return present.obj if present.mapping.id == found.id else self.get()
+        return present.obj if present.mapping.id == found.id else self._look_up()
 
     def _collect_replaced(self) -> None:
         """One with a reference cycle would stay until Python next collects all garbage, which may be never."""

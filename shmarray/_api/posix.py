@@ -38,7 +38,7 @@ def attach_posix(posix_name: str, shape: ShapeLike, dtype: object, *, offset: in
     (offset,) = layout.integers(operator.index(offset), "offset")
     end = offset + math.prod(full_shape) * element.itemsize
     mapping = posix.map_segment(posix_name, mode, offset, end, f"{element} {full_shape}")
-    array: Array = np.ndarray(full_shape, element, mapping, offset)
+    array: Array = np.ndarray(full_shape, element, mapping, offset)  # type: ignore[arg-type, unused-ignore]
     array.flags.writeable = mode != "r"
     return array
 

@@ -16,8 +16,9 @@ from shmarray._arrays.table import Table, describe_bytes
 from shmarray._client import Store, view_claims
 from shmarray._client.backings import shared_memory
 from shmarray._client.part_locks import PartLocks, ShortLock
-from shmarray._errors import StoreFullError
-from shmarray._os import File, limits, memory, ordering, process
+from shmarray._core import core
+from shmarray._errors import FormatError, StoreFullError
+from shmarray._os import limits, memory, process
 from shmarray._store import sizes
 
 # A header of 8-byte words comes first. Each is written by one store instruction, so it is never torn.
@@ -57,9 +58,9 @@ class Growing:
         self.header, self._place, self._words = header, place, header.data
         self.writable = place.memory.mode == "r+" and header.flags.writeable
         self.span = place.memory.descriptor.size - _HEADER
-        self.mapping, self.start = place.memory, place.memory.start + _HEADER
+        self.mapping, self.start = place.memory, _HEADER
         self.locks = PartLocks(place.memory)
-        self._writers_lock = ShortLock(self.locks, 0)
+        self.writers_lock = ShortLock(self.locks, 0)
         # Most of it is not committed, so it is only ever sliced.
         self.bytes = self.array((self.span,), np.dtype(np.uint8))
         self._claimed: weakref.ref[Array] | None = None
@@ -80,28 +81,29 @@ class Growing:
     @property
     def used(self) -> int:
         """The container's own count. Raising it shows other processes the bytes that were written before."""
-        count = self._words[_USED]
-        ordering.fence()
+        if (count := self._words[_USED]) > self.span:
+            raise FormatError(f"a stored container is damaged: it claims {count} elements")
+        core.fence()
         return count
 
     @used.setter
     def used(self, count: int) -> None:
-        ordering.fence()
+        core.fence()
         self._words[_USED] = count
 
     @property
     def reuses(self) -> int:
         """What a reader has read is right if this is the same before and after."""
-        ordering.fence()
+        core.fence()
         count = self._words[_REUSES]
-        ordering.fence()
+        core.fence()
         return count
 
     def begin_reuse(self) -> None:
         """Call it before bytes at which a reader may still be are overwritten or given back."""
-        ordering.fence()
+        core.fence()
         self._words[_REUSES] += 1
-        ordering.fence()
+        core.fence()
 
     @property
     def live(self) -> int:
@@ -130,7 +132,7 @@ class Growing:
         array.flags.writeable &= self.header.flags.writeable
         return array
 
-    def locked(self, part: int = 0, is_worth_waiting: Callable[[], bool] | None = None) -> File:
+    def locked(self, part: int = 0, is_worth_waiting: Callable[[], bool] | None = None) -> core.Handle:
         """Use it in a `with`. Part 0 is the writers' lock, which a killed owner releases."""
         self._require_writable()
         return self.locks.hold(part, is_worth_waiting)
@@ -140,7 +142,7 @@ class Growing:
         if not self.locks.idle:
             self._require_writable()
             process.current[WrittenLately].add(self.locks)
-        self._writers_lock.call(math.inf, action, *arguments)
+        self.writers_lock.call(math.inf, action, *arguments)
 
     def _require_writable(self) -> None:
         if not self.writable:
@@ -149,6 +151,8 @@ class Growing:
     def reserve(self, size: int, *, exactly: bool = False) -> None:
         """Commit at least the first `size` bytes. The caller has the lock."""
         committed, needed = self._words[_COMMITTED], _HEADER + size
+        if committed % memory.PAGE or not 0 < committed <= _HEADER + self.span:
+            raise FormatError(f"a stored container is damaged: it claims {committed} bytes")
         if needed <= committed:
             return
         if size > self.span:

@@ -1,6 +1,5 @@
 """Shapes, strides and dimension names, checked."""
 
-import ctypes
 import functools
 import math
 import operator
@@ -11,6 +10,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from shmarray._arrays import dtypes
+from shmarray._core import core
 from shmarray._store.descriptor import ArrayEntry
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -103,6 +103,4 @@ def packed_copy(array: Array) -> Array:
     return array.copy("K" if all(array.strides) else "C")
 
 
-def address_of(array: Array) -> int:
-    # The first field of an array, which NumPy's C interface fixes. `array.ctypes.data` takes ten times as long.
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+address_of = core.address_of

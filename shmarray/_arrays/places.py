@@ -77,14 +77,14 @@ def array_at(value: Mapping, memory: Mapping, entry: ArrayEntry) -> Array:
         dtype, low, high = measure(entry.dtype, entry.shape, entry.strides)
         if entry.offset + low < 0 or entry.offset + high > memory.descriptor.size:
             raise ValueError(f"it lies outside the {memory.descriptor.size} bytes of its segment")
-        owner: Mapping | _Borrowed = memory
+        owner: Any = memory
         if value is not memory:
-            owner = _Borrowed(len(memory), np.uint8, memory)
+            owner = _Borrowed(len(memory), np.uint8, owner)
             owner.value = value
             if memory.descriptor.bytes_only and (memory.value is None or memory.value() is None):
                 memory.value = weakref.ref(value)
         if (device := memory.device) is None:
-            array: Array = np.ndarray(entry.shape, dtype, owner, memory.start + entry.offset, entry.strides)
+            array: Array = np.ndarray(entry.shape, dtype, owner, entry.offset, entry.strides)
         else:
             span = memories.bytes_at(memory.address, memory.descriptor.size, owner, device)
             array = memories.array_over(span, entry.shape, dtype, entry.offset, entry.strides)

@@ -2,7 +2,6 @@
 
 import ctypes
 import glob
-import mmap
 import os
 import pwd
 import resource
@@ -11,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from shmarray._client import connection, store
 from shmarray._client.exchange import NoDaemon
+from shmarray._core import core
 from shmarray._errors import CudaError, Error
 from shmarray._gpu import driver, handles
 from shmarray._os import inotify, limits, memory, procfs
@@ -74,12 +74,10 @@ def _memory() -> Finding:
 
 
 def can_collapse() -> bool:
-    with new_memfd(b"probe") as file, mmap.mmap(-1, 2 * memory.HUGE_PAGE) as room:
+    with new_memfd(b"probe") as file:
         file.truncate(memory.HUGE_PAGE)
         file.write(b"\0")
-        address = memory.round_up(memory.address_of(room), memory.HUGE_PAGE)
-        memory.map_over(address, memory.HUGE_PAGE, file.fileno(), memory.SHARED)
-        return memory.collapse(address, memory.HUGE_PAGE)
+        return memory.collapse(core.Mapping(file.fileno(), memory.HUGE_PAGE, True), 0)
 
 
 def _huge_pages() -> Finding:

@@ -21,7 +21,7 @@ class Aliases(process.State):
 
 def add(name: str, value: Mapping, memories: list[Mapping]) -> None:
     aliases = process.current[Aliases]
-    with process.guard:
+    with process.guard():
         if len(aliases.published) >= aliases.clean_at:
             _release_lost_names(aliases)
         release(value.store, name)
@@ -36,7 +36,7 @@ def release(store: Store, name: str, unless: str | None = None) -> None:
     """Stop keeping this name's alias alive, unless its id is `unless`. For a name that is removed or replaced."""
     if (store, name) not in (published := process.current[Aliases].published):
         return
-    with process.guard:
+    with process.guard():
         segment, memories = published.get((store, name), (unless, ()))
         if segment != unless:
             for reference in memories:

@@ -12,23 +12,21 @@ from typing import Any, TypeVar
 from shmarray._client import Store, connection
 from shmarray._client.exchange import CONNECT, DONE, LAUNCH, PAUSE, SEND, Exchange
 from shmarray._client.turns import finish, turn
-from shmarray._os import File, tracking
+from shmarray._core import core
 from shmarray._store import protocol
 
 T = TypeVar("T")
 
 
-async def ask(
-    store: Store, request: protocol.Request, *, until: float = math.inf, files: list[File] | None = None
-) -> connection.Answer:
+async def ask(store: Store, request: protocol.Request, *, until: float = math.inf) -> connection.Answer:
     """As `connection.ask`. Cancelling it closes the connection, which withdraws the request."""
     exchange = Exchange(store.path, request, time.monotonic(), until, start=True)
-    files, socket = [] if files is None else files, None
+    files, socket = list[core.Handle](), None
     try:
         while (step := exchange.step) != DONE:
             if step == CONNECT:
                 if socket is not None:
-                    tracking.close(socket)
+                    socket.close()
                 socket = connection.connect(store, exchange)
             elif step == LAUNCH:
                 if not await unless_daemon_runs(store, connection.launch_daemon, store, exchange):

@@ -4,19 +4,21 @@ import contextlib
 import gc
 import math
 import os
+import time
 from collections.abc import Callable
 
-from shmarray._client import Store, cycles, store as stores
+from shmarray._client import Store, cycles, locks, store as stores
 from shmarray._client.backings import Backing
 from shmarray._client.backings.shared_memory import SHARED_MEMORY
 from shmarray._client.backings.user_file import MAPPED_FILE, FileGoneError
 from shmarray._client.connection import FEW_SEGMENTS, Answer, ask, ensure_daemon, start_daemon
 from shmarray._client.mapping import Mapping, Mappings, Mode, find
+from shmarray._core import core
 from shmarray._errors import DaemonError, Error, NotFoundError, WaitTimeoutError
-from shmarray._os import File, process
+from shmarray._os import process
 from shmarray._store import names, protocol, refcount
 from shmarray._store.descriptor import Descriptor
-from shmarray._store.directory import POOL, SEGMENTS, Directory
+from shmarray._store.directory import POOL, SEGMENTS, Directory, name_path
 
 
 def supervised(store: Store) -> Directory | None:
@@ -83,23 +85,25 @@ class Attacher:
         mode: Mode,
         until: float = 0.0,
         other_than: str | None = None,
-        build: list[File] | None = None,
+        build: core.Turn | None = None,
     ) -> Mapping | None:
         """The value under `name`, unless its id is `other_than`. None if there is none by the monotonic time `until`.
 
-        With `build`, the wait also ends when the caller gets the lock to build the value, which is added to that list.
+        With `build`, the wait also ends when that turn has come.
         """
-        segment, mapping = resolve(store, supervised(store), name), None
-        if segment is not None and segment != other_than:
-            mapping = self._without_daemon(store, segment, mode, False, name)
-        elif not until and build is None:
-            return None
-        if mapping is None:
-            answer = ask(store, protocol.Find(name, until > 0, other_than, build is not None), until=until, files=build)
-            if not isinstance(answer[0], protocol.Held):
+        while True:
+            # Before the look, since the last builder leaves after it has published.
+            ahead = None if build is None else locks.ahead_of(build, store)
+            segment = resolve(store, supervised(store), name)
+            is_new = segment is not None and segment != other_than
+            if segment and is_new and (mapping := self._without_daemon(store, segment, mode, False, name)):
+                return cycles.note(name, mapping)
+            if (request := _find(name, until, other_than, build, ahead, is_new)) is None:
                 return None
-            mapping = self._adopt(store, answer, mode)
-        return cycles.note(name, mapping)
+            if isinstance((answer := ask(store, request, until=until))[0], protocol.Held):
+                return cycles.note(name, self._adopt(store, answer, mode))
+            if ahead is None or time.monotonic() >= until:
+                return None
 
     async def await_name(
         self,
@@ -108,27 +112,29 @@ class Attacher:
         mode: Mode,
         until: float = 0.0,
         other_than: str | None = None,
-        build: list[File] | None = None,
+        build: core.Turn | None = None,
     ) -> Mapping | None:
         """As `by_name`, for asyncio."""
         from shmarray._client import async_connection, turns
 
         if not store.daemon_runs() and store.directory is not None:
             await async_connection.unless_daemon_runs(store, supervised, store)
-        request = protocol.Find(name, until > 0, other_than, build is not None)
         # A request that does not wait is answered at once, so its turn comes soon.
-        async with turns.turn(store, protocol.encode(request), until=until or math.inf) as line:
-            segment = resolve(store, store.opened(), name)
-            if segment is not None and segment != other_than:
-                if (mapping := self._without_daemon(store, segment, mode, False, name)) is not None:
+        async with turns.turn(store, name, until > 0, other_than, not build, until=until or math.inf) as line:
+            while True:
+                is_building = build is not None and line is not None and await locks.await_board(store)
+                ahead = locks.ahead_of(build, store) if build and is_building else None
+                segment = resolve(store, store.opened(), name)
+                is_new = segment is not None and segment != other_than
+                if segment and is_new and (mapping := self._without_daemon(store, segment, mode, False, name)):
                     return cycles.note(name, mapping)
-            elif not until and build is None:
-                return None
-            if line is None:
-                return None
-            answer = await async_connection.ask(store, request, until=until, files=build)
-            line.found = mapping = self._adopt(store, answer, mode) if isinstance(answer[0], protocol.Held) else None
-            return None if mapping is None else cycles.note(name, mapping)
+                if line is None or (request := _find(name, until, other_than, build, ahead, is_new)) is None:
+                    return None
+                if isinstance((answer := await async_connection.ask(store, request, until=until))[0], protocol.Held):
+                    line.found = mapping = self._adopt(store, answer, mode)
+                    return cycles.note(name, mapping)
+                if ahead is None or time.monotonic() >= until:
+                    return None
 
     def by_id(self, store: Store, segment: str, mode: Mode, *, through_hold: bool) -> Mapping:
         mapping = find(segment, mode)
@@ -152,7 +158,7 @@ class Attacher:
         assert isinstance(reply, protocol.Held)
         # Closed even on an error, whose traceback would otherwise hold the memory.
         try:
-            with process.guard:
+            with process.guard():
                 if (mapping := find(reply.id, mode)) is not None:
                     return mapping
                 descriptor = refcount.read_as_holder(fd := files[0].fileno(), os.fstat(fd).st_size)
@@ -164,23 +170,22 @@ class Attacher:
     def _without_daemon(
         self, store: Store, segment: str, mode: Mode, through_hold: bool = False, found_as: str | None = None
     ) -> Mapping | None:
-        with process.guard:
-            mapping, directory = find(segment, mode), store.directory
-            if mapping is not None or directory is None:
+        with process.guard():
+            if (mapping := find(segment, mode)) is not None or (directory := store.directory) is None:
                 return mapping
-            try:
-                file = directory.open_segment(segment, os.O_RDWR)
-            except FileNotFoundError:
-                return None
-            with file:
-                fd = file.fileno()
-                if not refcount.looks_live(directory, segment, fd, through_hold, found_as):
-                    return None
-                # The file is empty if the data is in a memfd or on a GPU. Then we must ask the daemon.
-                if refcount.become_holder(directory, segment, fd) and (size := os.lseek(fd, 0, os.SEEK_END)):
-                    descriptor = refcount.read_as_holder(fd, size)
+            if held := core.hold_segment(directory.fd, segment, through_hold, name_path(found_as) if found_as else b""):
+                with held[0] as file:
+                    descriptor = refcount.read_as_holder(fd := file.fileno(), held[1], held[2])
                     return self._backing_of(descriptor).attach(store, segment, descriptor, mode, fd, None)
-                return None
+            return None
+
+
+def _find(
+    name: str, until: float, other_than: str | None, build: object, ahead: protocol.Place | None, is_new: bool
+) -> protocol.Find | None:
+    """The request, unless there is neither anything to wait for nor a segment that may be live."""
+    waits = until > 0 and (build is None or ahead is not None)
+    return protocol.Find(name, waits, other_than, ahead if waits else None) if waits or is_new else None
 
 
 def host_backing(descriptor: Descriptor) -> Backing:

@@ -9,8 +9,9 @@ from shmarray._client import Mapping, Store, aliases
 from shmarray._client.attachment import not_found, resolve, supervised, wait_if_name_was_dropped
 from shmarray._client.connection import FEW_SEGMENTS, ask, ensure_daemon, start_daemon
 from shmarray._client.exchange import NoDaemon
+from shmarray._core import core
 from shmarray._errors import FormatError, NotFoundError
-from shmarray._os import File, locks, process, procfs, tracking
+from shmarray._os import procfs
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import POOL, SEGMENTS, Directory
@@ -48,9 +49,9 @@ def tidied(store: Store) -> Directory | None:
     return store.directory
 
 
-def _open(directory: Directory, segment: str) -> File | None:
+def _open(directory: Directory, segment: str) -> core.Handle | None:
     try:
-        file = tracking.opened(directory.open, f"segments/{segment}")
+        file = directory.open(f"segments/{segment}")
     except FileNotFoundError:
         return None
     # If the segment died during the open, the warm pool may have given the file to another value.
@@ -68,10 +69,10 @@ def _needs_no_daemon(directory: Directory, segment: str) -> bool:
         return refcount.keep_of(directory, segment, footer) == trailer.FOREVER
 
 
-def open_live(store: Store, directory: Directory, segment: str) -> File | None:
+def open_live(store: Store, directory: Directory, segment: str) -> core.Handle | None:
     """The file that has a live segment's trailer and locks."""
     file = _open(directory, segment)
-    if file is None or refcount.looks_live(directory, segment, file.fileno()):
+    if file is None or core.looks_live(directory.fd, segment, file.fileno()):
         return file
     file.close()
     try:
@@ -80,7 +81,7 @@ def open_live(store: Store, directory: Directory, segment: str) -> File | None:
         return None
 
 
-def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[str, File] | None:
+def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[str, core.Handle] | None:
     tried = None
     while (segment := resolve(store, directory, name)) not in (None, tried):
         directory = store.directory
@@ -91,7 +92,7 @@ def _open_named(store: Store, directory: Directory | None, name: str) -> tuple[s
     return None
 
 
-def _record(store: Store, directory: Directory, segment: str, file: File) -> Record:
+def _record(store: Store, directory: Directory, segment: str, file: core.Handle) -> Record:
     with file:
         footer, descriptor = trailer.read(file.fileno(), os.fstat(file.fileno()).st_size)
         held_as = procfs.file_identity(file.fileno()) if refcount.has_holder(file.fileno()) else None
@@ -119,12 +120,12 @@ def _record_at_a_glance(store: Store, directory: Directory, name: str) -> Record
     """Read a record with few system calls, for `ls`. None unless it is in /dev/shm, and held or kept for ever."""
     if (segment := directory.resolve(name)) is None:
         return None
-    with process.guard, directory.open_segment(segment, os.O_RDONLY) as file:
+    with directory.open(f"segments/{segment}") as file:
         fd = file.fileno()
-        lock = locks.probe(fd)
+        lock = core.probe(fd)
         footer, descriptor = trailer.read(fd, os.lseek(fd, 0, os.SEEK_END))
-        held_as = procfs.file_identity(fd) if lock == locks.SHARED else None
-    is_live = held_as or (lock == locks.NONE and footer.keep == trailer.FOREVER)
+        held_as = procfs.file_identity(fd) if lock == core.SHARED else None
+    is_live = held_as or (lock == core.UNLOCKED and footer.keep == trailer.FOREVER)
     # If the segment died meanwhile, the warm pool may have given the file to another value.
     if is_live and footer.name == name and directory.has(f"segments/{segment}"):
         return Record(store, segment, name, footer.keep, descriptor, held_as)
@@ -255,7 +256,7 @@ def is_in_store(mapping: Mapping) -> bool:
 def _footer_of(mapping: Mapping) -> trailer.Footer | None:
     if (directory := mapping.store.opened()) is not None:
         try:
-            with process.guard, directory.open_segment(mapping.id, os.O_RDONLY) as own:
+            with directory.open(f"segments/{mapping.id}") as own:
                 if size := os.lseek(own.fileno(), 0, os.SEEK_END):
                     return trailer.read_footer(own.fileno(), size)
         except FileNotFoundError:
@@ -268,14 +269,6 @@ def _footer_of(mapping: Mapping) -> trailer.Footer | None:
         return trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)
 
 
-def was_named(mapping: Mapping) -> bool:
-    """Whether the segment has, or has had, a name."""
-    return (footer := _footer_of(mapping)) is not None and footer.name is not None
-
-
-def name_of(mapping: Mapping) -> str | None:
-    """The name that points at the segment now."""
-    footer, directory = _footer_of(mapping), mapping.store.directory
-    if footer is None or footer.name is None or directory is None:
-        return None
-    return footer.name if directory.resolve(footer.name) == mapping.id else None
+def given_name(mapping: Mapping) -> str | None:
+    """The name that the segment has, or has had."""
+    return None if (footer := _footer_of(mapping)) is None else footer.name

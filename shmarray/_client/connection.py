@@ -2,16 +2,14 @@
 
 import contextlib
 import math
-import socket
-import struct
 import time
 from typing import TYPE_CHECKING
 
 from shmarray._client import Store
 from shmarray._client.exchange import CONNECT, DONE, LAUNCH, PAUSE, SEND, Exchange
+from shmarray._core import core
 from shmarray._errors import DaemonError
-from shmarray._os import File, native, process, sockets, tracking
-from shmarray._os.files import Open
+from shmarray._os import native, process
 from shmarray._store import protocol
 from shmarray._store.directory import SOCKET
 
@@ -20,9 +18,8 @@ if TYPE_CHECKING:
 
 # If a store has more, a call about one name does not check them all, or wait for a new daemon to check them.
 FEW_SEGMENTS = 16
-_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
-Answer = tuple[protocol.Reply, list[File]]
+Answer = tuple[protocol.Reply, list[core.Handle]]
 
 
 def ask(
@@ -31,21 +28,19 @@ def ask(
     *,
     start: bool = True,
     until: float = math.inf,
-    files: list[File] | None = None,
-    enclosed: Open | None = None,
+    enclosed: core.Handle | None = None,
 ) -> Answer:
     """The daemon's answer; a failure is raised. A request still queued at `until` returns `Queued`.
 
-    Each call has a connection to itself, so threads and signal handlers need no lock. A caller that must close
-    the answer's descriptors even after a Ctrl-C passes the list that is to receive them as `files`.
+    Each call has a connection to itself, so threads and signal handlers need no lock.
     """
     exchange = Exchange(store.path, request, time.monotonic(), until, start=start)
-    files, connection = [] if files is None else files, None
+    files, connection = list[core.Handle](), None
     try:
         while (step := exchange.step) != DONE:
             if step == CONNECT:
                 if connection is not None:
-                    tracking.close(connection)
+                    connection.close()
                 connection = connect(store, exchange)
             elif step == LAUNCH:
                 launch_daemon(store, exchange)
@@ -78,40 +73,39 @@ def start_daemon(store: Store) -> None:
         _spawn(store, subprocess.DEVNULL).wait()
 
 
-def put_away(store: Store, connection: sockets.Socket | None, exchange: Exchange) -> None:
+def put_away(store: Store, connection: core.Handle | None, exchange: Exchange) -> None:
     if connection is not None:
         if exchange.is_reusable and not store.idle_connections:
             store.idle_connections.append(connection)
         else:
-            tracking.close(connection)
+            connection.close()
 
 
-def send(connection: sockets.Socket, exchange: Exchange, enclosed: Open | None = None) -> None:
-    rights = [] if enclosed is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", enclosed.fileno()))]
+def send(connection: core.Handle, exchange: Exchange, enclosed: core.Handle | None = None) -> None:
     try:
-        connection.sendmsg([exchange.packet], rights, _NO_SIGNAL)
+        connection.send(exchange.packet, enclosed)
     except (BrokenPipeError, ConnectionResetError):
         return exchange.disconnected(time.monotonic())
     return exchange.sent()
 
 
-def receive(connection: sockets.Socket, exchange: Exchange, files: list[File]) -> None:
+def receive(connection: core.Handle, exchange: Exchange, files: list[core.Handle]) -> None:
     """The connection is readable."""
     try:
         # A green thread that was waiting at a fork goes on in the child, where the connection is closed.
-        packet = b"" if connection.closed else sockets.receive(connection, protocol.MAX_MESSAGE, files)
+        packet = b"" if connection.closed else connection.receive(protocol.MAX_MESSAGE, files)
     except (BrokenPipeError, ConnectionResetError):
         packet = b""
     return exchange.received(packet) if packet else exchange.disconnected(time.monotonic())
 
 
-def connect(store: Store, exchange: Exchange) -> sockets.Socket | None:
+def connect(store: Store, exchange: Exchange) -> core.Handle | None:
     if (connection := store.take_idle_connection()) is None:
         runs, directory = store.reopen(), store.directory
         try:
             if not runs or directory is None:
                 raise FileNotFoundError
-            (connection := sockets.new_socket()).connect(directory.short_path(SOCKET))
+            connection = core.connect_to(directory.short_path(SOCKET).encode())
         except (FileNotFoundError, ConnectionError, BlockingIOError):
             # If it runs, it is starting, leaving or has too many clients.
             exchange.not_connected(time.monotonic(), daemon_runs=runs)
@@ -126,7 +120,7 @@ def _spawn(store: Store, stderr: int) -> "subprocess.Popen[bytes]":
 
     from shmarray._store import launch
 
-    with process.guard:
+    with process.guard():
         return subprocess.Popen(
             launch.command(store.path),
             stdin=subprocess.DEVNULL,

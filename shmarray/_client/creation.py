@@ -9,10 +9,11 @@ from shmarray._client import Mapping, Store, aliases, cycles
 from shmarray._client.attachment import wait_if_name_was_dropped
 from shmarray._client.backings import Draft
 from shmarray._client.connection import ask
+from shmarray._core import core
 from shmarray._errors import ExistsError, NotFoundError, StoreFullError
 from shmarray._os.files import NO_ROOM, write_all
 from shmarray._store import holds, protocol, trailer
-from shmarray._store.directory import NAMING_BYTE, Directory
+from shmarray._store.directory import NAMING_BYTE, Directory, name_path
 
 
 class Naming(NamedTuple):
@@ -89,15 +90,19 @@ def publish(mapping: Mapping, naming: Naming, *, is_direct: bool = False) -> boo
 
 def _link_if_free(mapping: Mapping, name: str) -> bool:
     """Without a request. False if the daemon must be asked."""
-    store = mapping.store
-    store.check_descriptors()
+    store, path = mapping.store, name_path(name)
+    if (board := store.usable_board()) is None or (directory := store.opened()) is None:
+        return False
     try:
-        return (
-            (directory := store.directory) is not None
-            and store.permits(NAMING_BYTE)
-            # The store may have been deleted and made again.
-            and directory.has(f"segments/{mapping.id}")
-            and directory.link_name(name, mapping.id)
-        )
+        # The store may have been deleted and made again.
+        if not ((lock := store.daemon_lock) and store.permits(NAMING_BYTE) and directory.has(f"segments/{mapping.id}")):
+            return False
+        if not (
+            directory.link_name(name, mapping.id)
+            or core.take_over_name(directory.fd, path, mapping.id, lock.fileno(), NAMING_BYTE)
+        ):
+            return False
     except OSError:
         return False
+    board.note_link(path)
+    return True

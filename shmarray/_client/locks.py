@@ -1,157 +1,118 @@
-"""Taking and owning a lock. A free one needs no request. The daemon gives it to those who wait in turn."""
+"""Waiting for a turn at a lock. The core keeps the queues on the store's board, so a free lock needs no request.
 
-import functools
+A short wait is a sleep on the board. A longer one is a request, because the daemon learns when a process has ended,
+and because an event loop needs a descriptor to wait on.
+"""
+
+import hashlib
 import math
-import os
 import threading
 import time
-from collections.abc import Iterator
+from typing import Protocol
 
 from shmarray._client import Store
 from shmarray._client.connection import ask
-from shmarray._errors import Error
-from shmarray._os import File, locks, process, tracking
+from shmarray._core import core
+from shmarray._errors import Error, StoreFullError
+from shmarray._os import native, process
 from shmarray._os.weak import WeakTable
-from shmarray._store import names, protocol
-from shmarray._store.directory import AWAITED_BYTE, DIRECT_BYTE, Directory
+from shmarray._store import protocol
+
+_SHORT_WAIT = 0.02
 
 
 class DeadlockError(Error, RuntimeError):
     """A thread asked for a lock that it already owns."""
 
 
-class Held:
-    """The open files that are locks. They stay open, not mapped: on overlayfs a mapping does not keep a file's lock.
-
-    Call `release` straight from a `finally`. Ctrl-C can strike as a Python function is entered, and a traceback that
-    is kept would then keep the locks. So `release` is a C function, which resumes a generator inside its `try`.
-    """
-
-    def __init__(self) -> None:
-        self.files: list[File] = []
-        self._steps = _release_when_resumed(self.files)
-        next(self._steps)
-        self.release = functools.partial(next, self._steps, None)
-
+class Closable(Protocol):
     @property
-    def closed(self) -> bool:
-        """Also true if the program has closed the files."""
-        return self._steps.gi_frame is None or any(map(tracking.was_lost, self.files))  # type: ignore[attr-defined]
-
-
-def _release_when_resumed(files: list[File]) -> Iterator[None]:
-    try:
-        yield
-        _release(files)
-    except BaseException:
-        _release(files)
-        raise
-
-
-def _release(files: list[File]) -> None:
-    process.notice_fork()
-    while files:
-        if tracking.is_ours(file := files[-1]):
-            # Unlocked first, so that the daemon finds it free when it hears of the close.
-            locks.try_lock(file.fileno(), locks.NONE)
-            file.close()
-        else:
-            tracking.close(file)
-        files.pop()
-
-
-_AWAITED = "awaited by a task"
+    def closed(self) -> bool: ...
 
 
 class Claims(process.State):
     """What each thread owns or waits for. A green thread counts as one, and a signal handler as the thread it is in."""
 
     def __init__(self) -> None:
-        self.owners = WeakTable[tuple[object, ...], Held | File]()
-
-    def has(self, key: tuple[object, ...]) -> bool:
-        return (owner := self.owners.get(key)) is not None and not owner.closed
+        self.owners = WeakTable[tuple[object, ...], Closable]()
 
 
-def claim(lock: tuple[object, ...], owner: Held | File, complaint: str | None, task: object = None) -> None:
+def claim(lock: tuple[object, ...], owner: Closable, complaint: str | None, task: object = None) -> None:
     """Record that this thread, or an asyncio `task`, has `lock` or is about to, until `owner` is closed.
 
     If it has it already, raise with `complaint`, unless that is None.
     """
     process.notice_fork()
     # A task is told by its id, so that it and its result are not kept alive here.
-    key, claims = (threading.current_thread() if task is None else id(task), lock), process.current[Claims]
-    if complaint is not None and claims.has(key):
+    key, owners = (threading.current_thread() if task is None else id(task), lock), process.current[Claims].owners
+    if complaint is not None and (earlier := owners.get(key)) is not None and not earlier.closed:
         raise DeadlockError(f"{complaint}; waiting for it would never end")
-    claims.owners[key] = owner
+    owners[key] = owner
 
 
-@functools.lru_cache(maxsize=256)
-def _entry(kind: protocol.LockKind, name: str) -> bytes:
-    return b"locks/" + kind.encode() + names.encode(name)
+def key_of(name: str, kind: bytes = b"name") -> bytes:
+    return hashlib.blake2b(name.encode(), digest_size=16, person=kind).digest()
 
 
-def _open(held: Held, directory: Directory, entry: bytes, mode: str) -> bool:
-    with process.guard:
+def board_of(store: Store) -> core.Board:
+    while (board := store.usable_board()) is None:
         try:
-            # Chained in C, so that no KeyboardInterrupt comes between the open and its owner.
-            held.files.extend(map(File, (entry,), (mode,), (True,), (directory.opener,)))
-        except OSError:
+            files = ask(store, protocol.OpenBoard())[1]
+        except protocol.UnknownRequestError:
+            # The next daemon, which is ours, continues from what that one leaves.
+            ask(store, protocol.Stop())
+            files = ask(store, protocol.OpenBoard())[1]
+        store.adopt_board(*files)
+    return board
+
+
+async def await_board(store: Store) -> core.Board:
+    from shmarray._client.async_connection import in_thread
+
+    return store.usable_board() or await in_thread(board_of, store)
+
+
+def ahead_of(turn: core.Turn, store: Store) -> tuple[int, int] | None:
+    """Whom to wait for, or None if the turn has come. It joins the queue first, if it is in none that counts."""
+    while not turn.is_queued():
+        if not turn.join(board_of(store)):
+            raise StoreFullError(
+                f"no room for another lock or waiter in the store {store.label}: /dev/shm is full, or "
+                f"{core.MOST_PLACES} are in this queue or in those that share its room"
+            )
+    return turn.ahead()
+
+
+def wait(turn: core.Turn, store: Store, until: float) -> bool:
+    """False if the lock is still taken at the monotonic time `until`."""
+    patience = 0.0 if native.has_green_threads() else _SHORT_WAIT
+    while (ahead := ahead_of(turn, store)) is not None:
+        if turn.rivals_here(board_of(store)):
+            raise DeadlockError(
+                "this thread, or one of its tasks, already holds or awaits that lock; waiting for it would never end. "
+                "Beside tasks, use `shmarray.aio.lock`"
+            )
+        if (left := until - time.monotonic()) <= 0:
             return False
-        tracking.track(held.files[-1])
+        if patience:
+            turn.wait(min(left, patience))
+            patience = 0.0
+        else:
+            ask(store, protocol.AwaitTurn(ahead), until=until)
     return True
 
 
-def _take_if_free(held: Held, store: Store, kind: protocol.LockKind, name: str) -> bool:
-    """Without a request, if nobody waits for the lock."""
-    store.check_descriptors()
-    if (directory := store.directory) is None:
-        return False
-    entry = _entry(kind, name)
-    # Only a daemon would remove a file that we make.
-    if not (
-        _open(held, directory, entry, "r+") or (store.permits(DIRECT_BYTE) and _open(held, directory, entry, "a+"))
-    ):
-        return False
-    fd = (file := held.files[-1]).fileno()
-    # In this order: a daemon that does not permit this might remove the file under us, but not once it has gone.
-    if (
-        locks.probe(fd, AWAITED_BYTE) == locks.NONE
-        and locks.try_lock(fd, locks.EXCLUSIVE)
-        and store.permits(DIRECT_BYTE)
-        and os.fstat(fd).st_nlink
-    ):
-        return True
-    file.close()
-    held.files.pop()
-    return False
-
-
-def acquire(held: Held, store: Store, kind: protocol.LockKind, name: str, until: float) -> bool:
-    """Add a lock to `held`. False if it is still taken at `until`."""
-    claim((store, kind, name), held, "this thread, or one of its tasks, already holds that lock")
-    if process.current[Claims].has((threading.current_thread(), (store, kind, name, _AWAITED))):
-        raise DeadlockError("a task of this thread waits for that lock; use `shmarray.aio.lock` here too")
-    if _take_if_free(held, store, kind, name):
-        return True
-    request = protocol.Lock(kind, name, wait=until > time.monotonic())
-    return isinstance(ask(store, request, until=until, files=held.files)[0], protocol.Granted)
-
-
-async def await_lock(held: Held, store: Store, kind: protocol.LockKind, name: str, until: float) -> bool:
-    """As `acquire`, for the present asyncio task."""
-    import asyncio
-
+async def await_turn(turn: core.Turn, key: bytes, store: Store, until: float) -> bool:
+    """As `wait`, for the asyncio task whose turn it is."""
     from shmarray._client import async_connection, turns
 
-    claim((store, kind, name), held, "this task already holds that lock", asyncio.current_task())
-    request = protocol.Lock(kind, name, wait=until > time.monotonic())
-    async with turns.turn(store, protocol.encode(request), until=until if request.wait else math.inf) as line:
-        if line is None:
-            return False
-        # A blocking call for the lock on this thread would stop the task that is ahead of it, or has the lock.
-        claim((store, kind, name, _AWAITED), held, None)
-        reply = (await async_connection.ask(store, request, until=until, files=held.files))[0]
-    if isinstance(reply, protocol.Granted):
-        claim((store, kind, name), held, None)
-    return isinstance(reply, protocol.Granted)
+    if turn.rivals_here(await await_board(store)):
+        raise DeadlockError("this task already holds that lock; waiting for it would never end")
+    async with turns.turn(store, key, until=until if until > time.monotonic() else math.inf) as line:
+        while line is not None and await await_board(store):
+            if (ahead := ahead_of(turn, store)) is None:
+                return True
+            if time.monotonic() >= until:
+                break
+            await async_connection.ask(store, protocol.AwaitTurn(ahead), until=until)
+    return False

@@ -1,23 +1,21 @@
 """A segment mapped into this process, and the tables that find it again.
 
-Dropping a `Mapping` is `munmap` in C and nothing else. No Python runs, so Ctrl-C, the garbage collector
-and interpreter exit cannot get in the way. The tables hold weak references without callbacks, and are
-cleaned as they grow.
+The tables hold weak references without callbacks, and are cleaned as they grow.
 """
 
 import bisect
 import errno
 import gc
-import mmap
 import os
 import resource
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, TypeVar
 
 from shmarray._client.store import Store
+from shmarray._core import core
 from shmarray._errors import StoreFullError
-from shmarray._os import memory, process, procfs
+from shmarray._os import process, procfs
 from shmarray._os.weak import WeakTable
 from shmarray._store import sizes, trailer
 from shmarray._store.descriptor import ArrayEntry, Descriptor, decode_arrays
@@ -26,56 +24,46 @@ Mode = Literal["r+", "r", "c"]
 T = TypeVar("T")
 
 
-class Mapping(mmap.mmap):
-    """A range of addresses that we reserved, with a segment's data mapped over it from offset `start`."""
-
-    __slots__ = (
-        "address", "aliases", "classic_handle", "clean_at_fault", "descriptor", "device", "export_flag", "id",
-        "is_file_kept", "loan", "mode", "origin", "start", "store", "undo", "value",
-    )  # fmt: skip
+class Mapping(core.Mapping):
+    """On a GPU, `address` is an address there, and the one page that is mapped here only keeps the hold."""
 
     store: Store
     id: str
     descriptor: Descriptor
-    # The GPU that has the data, or None if the host can read it; and on a GPU, its classic IPC handle if it has one.
-    device: int | None
-    classic_handle: bytes | None
     mode: Mode
-    start: int
-    # Of the data. On a GPU, it is an address there, and the one page mapped here only keeps the hold.
-    address: int
+    # The GPU that has the data, or None if the host can read it; and on a GPU, its classic IPC handle if it has one.
+    device: int | None = None
+    classic_handle: bytes | None = None
     # By name, the values that this process published over this memory. They live as long as it does.
-    aliases: "dict[str, Mapping] | None"
+    aliases: "dict[str, Mapping] | None" = None
     # For a mapped file: whether the daemon has it open.
-    is_file_kept: bool
+    is_file_kept = False
     # Only for a slot: the offset of the flag that tells its writer not to use it again.
-    export_flag: int | None
+    export_flag: int | None = None
     # Only for a slot: the base of the array that this process has borrowed to fill, until a reader may write to it.
-    loan: "weakref.ref[Any] | None"
+    loan: "weakref.ref[Any] | None" = None
     # For a read-only mapping that `find` never gives: the one that it was made beside.
-    origin: "Mapping | None"
+    origin: "Mapping | None" = None
     # For a segment that is only bytes: the value that they belong to, which an address alone would not tell.
-    value: "weakref.ref[Mapping] | None"
+    value: "weakref.ref[Mapping] | None" = None
     # The pid, and its count of page faults, when the mapping was last found to have no private write.
-    clean_at_fault: tuple[int, int] | None
+    clean_at_fault: tuple[int, int] | None = None
     # What the GPU driver must be told before this is unmapped; or an object that has it told afterwards.
-    undo: object
+    undo: object = None
+    # What `ValueLock` has looked up.
+    lock_keys: Any = None
 
     def note_export(self) -> None:
         """Call it before another process or value gets a view of this memory, so that a slot is not reused under it."""
         if self.export_flag is not None:
-            target = self if self.origin is None else self.origin
-            target[target.start + self.export_flag] = 1
+            (self if self.origin is None else self.origin).write(self.export_flag, b"\1")
 
     def entries(self) -> list[ArrayEntry]:
         """The descriptor's `arrays`. A long list of them is read at the first call."""
         if (unread := self.descriptor.unread) is not None:
-            self.descriptor.arrays = decode_arrays(self[self.start + unread[0] : self.start + sum(unread)])
+            self.descriptor.arrays = decode_arrays(self.read(*unread))
             self.descriptor.unread = None
         return self.descriptor.arrays
-
-    def close(self) -> NoReturn:
-        raise BufferError("shared memory cannot be closed under its arrays; drop them instead")
 
     def was_modified(self, address: int, size: int) -> bool:
         """Whether this process sees other bytes there than the store has."""
@@ -91,9 +79,7 @@ class Mapping(mmap.mmap):
         faults = os.getpid(), usage.ru_minflt + usage.ru_majflt
         if self.device is not None or (faults == self.clean_at_fault and usage.ru_minflt):
             return False
-        size = (
-            trailer.GROWING_HEADER.unpack_from(self, self.start)[1] if self.descriptor.grows else self.descriptor.size
-        )
+        size = trailer.GROWING_HEADER.unpack_from(self)[1] if self.descriptor.grows else self.descriptor.size
         if size and procfs.has_private_pages(self.address, min(size, self.descriptor.size)):
             return True
         self.clean_at_fault = faults
@@ -132,7 +118,7 @@ class Mappings(process.State):
         return None
 
     def _unless_busy(self, work: Callable[..., T], *arguments: object) -> T | None:
-        with process.guard:
+        with process.guard():
             if self._is_busy:
                 return None
             try:
@@ -181,28 +167,19 @@ def find(segment: str, mode: Mode) -> Mapping | None:
 def map_file(fd: int, length: int, mode: Mode) -> Mapping:
     """Map the start of a file. The mapping then keeps the file's lock, and the descriptor may be closed."""
     try:
-        # Huge pages are used only where the address is aligned, in every process.
-        is_large = length >= memory.HUGE_PAGE
-        mapping = Mapping(-1, length + memory.HUGE_PAGE * is_large, memory.RESERVATION)
-        reserved = memory.address_of(mapping)
-        mapping.start = start = -reserved % memory.HUGE_PAGE if is_large else 0
         # "r" is private too, so that a library that ignores the read-only flag harms nobody.
-        memory.map_over(reserved + start, length, fd, memory.SHARED if mode == "r+" else memory.COPY_ON_WRITE)
+        mapping = Mapping(fd, length, mode == "r+")
     except OSError as error:
         if error.errno == errno.ENOMEM:
             raise _cannot_map(length) from None
         raise
-    mapping.address, mapping.mode = reserved + start, mode
+    mapping.mode = mode
     return mapping
 
 
-def register(
-    mapping: Mapping, store: Store, segment: str, descriptor: Descriptor, device: int | None = None
-) -> Mapping:
+def register(mapping: Mapping, store: Store, segment: str, descriptor: Descriptor) -> Mapping:
     """Record which segment a new mapping is, so that `find` and `Mappings.containing` give it."""
-    mapping.store, mapping.id, mapping.descriptor, mapping.device = store, segment, descriptor, device
-    mapping.aliases = mapping.export_flag = mapping.loan = mapping.origin = mapping.value = None
-    mapping.clean_at_fault, mapping.is_file_kept = None, False
+    mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
     process.current[Mappings].add(mapping)
     return mapping
 

@@ -5,14 +5,14 @@ bus error later.
 """
 
 import bisect
-import ctypes
 import itertools
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from shmarray._client import Mapping, parallel
-from shmarray._os import File, memory
+from shmarray._core import core
+from shmarray._os import memory
 
 # A failed request for a huge page can be slow, so we stop asking after a few.
 _MOST_FAILED_COLLAPSES = 8
@@ -27,14 +27,14 @@ class Piece(NamedTuple):
     owner: object
 
 
-def commit_more(file: File, mapping: Mapping, start: int, stop: int) -> None:
+def commit_more(file: core.Handle, mapping: Mapping, start: int, stop: int) -> None:
     """Commit a range that nobody has touched."""
     aligned = min(memory.round_up(start, memory.HUGE_PAGE), stop)
     _write_small_pages(file, start, aligned, ())
     commit(file, mapping, aligned, stop, (), 0)
 
 
-def commit(file: File, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int) -> None:
+def commit(file: core.Handle, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int) -> None:
     """Commit a range and copy in `pieces`, which are sorted and apart. The first `warm` bytes are committed already."""
     if end - begin < memory.HUGE_PAGE:
         _write_small_pages(file, begin, end, pieces)
@@ -42,7 +42,9 @@ def commit(file: File, mapping: Mapping, begin: int, end: int, pieces: Sequence[
         _commit_huge_pages(file, mapping, begin, end, pieces, warm)
 
 
-def _commit_huge_pages(file: File, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int) -> None:
+def _commit_huge_pages(
+    file: core.Handle, mapping: Mapping, begin: int, end: int, pieces: Sequence[Piece], warm: int
+) -> None:
     huge = memory.HUGE_PAGE
     threads = parallel.thread_count(end - begin)
     ends = [piece.offset + piece.size for piece in pieces]
@@ -53,11 +55,11 @@ def _commit_huge_pages(file: File, mapping: Mapping, begin: int, end: int, piece
         """Whether the range is now committed and mapped."""
         nonlocal failures
         if start < warm:
-            return memory.prefault(mapping.address + start, stop - start)
+            return memory.prefault(mapping, start, stop - start)
         if stop - start < huge or failures >= _MOST_FAILED_COLLAPSES:
             return False
         os.pwrite(file.fileno(), b"\0", start)
-        collapsed = memory.collapse(mapping.address + start, huge)
+        collapsed = memory.collapse(mapping, start)
         failures += not collapsed
         return collapsed
 
@@ -68,7 +70,7 @@ def _commit_huge_pages(file: File, mapping: Mapping, begin: int, end: int, piece
         here = [_clip(piece, start, stop) for piece in overlapping if piece.offset < stop]
         if is_ready(start, stop):
             for piece in here:
-                ctypes.memmove(mapping.address + piece.offset, piece.address, piece.size)
+                core.copy_bytes(mapping.address + piece.offset, piece.address, piece.size)
         else:
             _write_small_pages(file, start, stop, here)
 
@@ -83,11 +85,11 @@ def _clip(piece: Piece, start: int, stop: int) -> Piece:
     return Piece(begin, piece.address + begin - piece.offset, end - begin, piece.owner)
 
 
-def _write_small_pages(file: File, start: int, stop: int, pieces: Sequence[Piece]) -> None:
+def _write_small_pages(file: core.Handle, start: int, stop: int, pieces: Sequence[Piece]) -> None:
     # Through the file, a page needs neither a fault nor clearing: twice as fast as through the mapping.
     unwritten = stop - start
     for piece in pieces:
-        memory.write_to_file(file.fileno(), piece.address, piece.size, piece.offset)
+        core.write_to_file(file.fileno(), piece.address, piece.size, piece.offset)
         unwritten -= piece.size
     if unwritten:
         os.posix_fallocate(file.fileno(), start, stop - start)

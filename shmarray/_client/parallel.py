@@ -32,10 +32,10 @@ def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> N
     errors: list[BaseException] = []
     # A thread whose start Ctrl-C interrupted is remembered for ever, and must not keep the memory.
     job = [work]
-    busy = [native.RLock() for _ in range(threads - 1)]
+    busy = [native.new_guard() for _ in range(threads - 1)]
 
-    def help_out(lock: native.RLock) -> None:
-        with lock:
+    def help_out(lock: native.Guard) -> None:
+        with lock():
             try:
                 for item in _taken_from(pending):
                     job[0](item)
@@ -46,7 +46,7 @@ def for_each(work: Callable[[T], object], items: Sequence[T], threads: int) -> N
     def finish() -> None:
         pending.clear()
         for lock in busy:
-            with lock:
+            with lock():
                 pass
         job.clear()
 

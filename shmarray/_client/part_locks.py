@@ -8,15 +8,13 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from fcntl import fcntl
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn
 
 from shmarray._client import Mapping
 from shmarray._client.creation import left_the_store
 from shmarray._client.locks import DeadlockError, claim
-from shmarray._os import File, locks, native, tracking
-
-T = TypeVar("T")
+from shmarray._core import core
+from shmarray._os import native
 
 # As `until`: give up almost at once, because the caller is an event loop.
 BRIEFLY = -1.0
@@ -37,9 +35,9 @@ class PartLocks:
     def __init__(self, mapping: Mapping) -> None:
         self._store, self._segment = mapping.store, mapping.id
         # Each call takes a file to itself, because a lock does not exclude the threads that share its file.
-        self.idle: collections.deque[File] = collections.deque(maxlen=_MOST_IDLE)
+        self.idle: collections.deque[core.Handle] = collections.deque(maxlen=_MOST_IDLE)
 
-    def hold(self, part: int, is_worth_waiting: Callable[[], bool] | None = None) -> File:
+    def hold(self, part: int, is_worth_waiting: Callable[[], bool] | None = None) -> core.Handle:
         """Wait for the lock, and return a file that has it until it is closed, as a `with` does.
 
         Raises `Busy` once `is_worth_waiting` is false.
@@ -50,7 +48,7 @@ class PartLocks:
             if is_worth_waiting is None:
                 _wait_for_lock(file.fileno(), 1 + part, math.inf)
             else:
-                try_lock = functools.partial(locks.try_lock, file.fileno(), locks.EXCLUSIVE, 1 + part)
+                try_lock = functools.partial(core.try_lock, file.fileno(), core.EXCLUSIVE, 1 + part)
                 _poll(lambda: try_lock() or (not is_worth_waiting() and _give_up()), math.inf)
             return file
         except BaseException:
@@ -58,87 +56,67 @@ class PartLocks:
             raise
 
     def is_taken(self, part: int) -> bool:
-        file = tracking.take_ours(self.idle) or self.open()
-        kind = locks.probe(file.fileno(), 1 + part)
+        file = core.take_idle(self.idle) or self.open()
+        kind = core.probe(file.fileno(), 1 + part)
         self.idle.append(file)
-        return kind == locks.EXCLUSIVE
+        return kind == core.EXCLUSIVE
 
     def wait_until_free(self, part: int, until: float) -> None:
         """Without taking it, so that this process holds up nobody if it is stopped."""
         _poll(lambda: not self.is_taken(part), until)
 
-    def try_to_hold(self, part: int) -> File | None:
+    def try_to_hold(self, part: int) -> core.Handle | None:
         """As `hold`, but None if the lock is taken."""
         file = self.open()
         try:
-            return file if locks.try_lock(file.fileno(), locks.EXCLUSIVE, 1 + part) else None
+            return file if core.try_lock(file.fileno(), core.EXCLUSIVE, 1 + part) else None
         except BaseException:
             file.close()
             raise
 
-    def try_to_add(self, file: File, part: int) -> bool:
+    def try_to_add(self, file: core.Handle, part: int) -> bool:
         """Take the lock if it is free, with a file from `open`. One file can hold any number."""
-        return locks.try_lock(file.fileno(), locks.EXCLUSIVE, 1 + part)
+        return core.try_lock(file.fileno(), core.EXCLUSIVE, 1 + part)
 
     def if_free(self, part: int, action: Callable[[], object]) -> bool:
         """Run `action` while nobody can take the lock. That does not make `is_taken` true."""
         with self.open() as file:
-            if is_free := locks.try_lock(file.fileno(), locks.SHARED, 1 + part):
+            if is_free := core.try_lock(file.fileno(), core.SHARED, 1 + part):
                 action()
             return is_free
 
     def when_free(self, part: int, action: Callable[[], object]) -> None:
         """Have a thread run `action` once the owner has closed its file, or has died."""
 
-        def watch(file: File) -> None:
-            locks.wait_for_lock(file.fileno(), locks.SHARED, 1 + part)
-            tracking.close(file)
+        def watch(file: core.Handle) -> None:
+            core.wait_for_lock(file.fileno(), core.SHARED, 1 + part)
+            file.close()
             action()
 
         native.start_thread(watch, self.open())
 
-    def open(self) -> File:
+    def open(self) -> core.Handle:
         if (directory := self._store.opened()) is not None:
             with contextlib.suppress(FileNotFoundError):
-                return tracking.opened(directory.open, f"segments/{self._segment}", "r+")
+                return directory.open(f"segments/{self._segment}", os.O_RDWR)
         raise left_the_store(self._store)
 
 
-class ShortLock:
-    """One of those locks, for work that takes microseconds and is done very often."""
+class ShortLock(core.ShortLock):
+    """One of those locks, for work that takes microseconds and is done very often.
+
+    `call` runs an action with the lock, and raises `Busy` if that is still taken at the monotonic time `until`.
+    """
 
     def __init__(self, files: PartLocks, part: int) -> None:
-        self._files, self._idle, self._byte = files, files.idle, 1 + part
-        self._command, self._lock = locks.setter(locks.EXCLUSIVE, self._byte)
-        self._unlock = locks.setter(locks.NONE, self._byte)[1]
-        # For each file that has the lock or waits for it, its thread.
-        self._users: dict[File, int] = {}
+        super().__init__(files.idle, 1 + part)
+        self.open = files.open
 
-    def call(self, until: float, action: Callable[..., T], *arguments: Any) -> T:
-        """Run `action` with the lock. Raises `Busy` if that is still taken at the monotonic time `until`."""
-        file = tracking.take_ours(self._idle) or self._files.open()
-        try:
-            self._users[file] = threading.get_ident()
-            try:
-                fcntl(fd := file.fileno(), self._command, self._lock)
-            except (BlockingIOError, PermissionError):
-                self._wait(file, until)
-            result = action(*arguments)
-            fcntl(fd, self._command, self._unlock)
-            del self._users[file]
-        except BaseException:
-            # This releases the lock, and is a C function, which Ctrl-C cannot keep from starting.
-            file.close()
-            self._users.pop(file, None)
-            raise
-        self._idle.append(file)
-        return result
-
-    def _wait(self, file: File, until: float) -> None:
-        for other, thread in self._users.copy().items():
+    def wait(self, file: core.Handle, until: float) -> None:
+        for other, thread in self.users.copy().items():
             if other is not file and not other.closed and thread == threading.get_ident():
                 raise DeadlockError("this thread is already in the middle of that call; waiting would never end")
-        _wait_for_lock(file.fileno(), self._byte, until)
+        _wait_for_lock(file.fileno(), self.byte, until)
 
 
 def _give_up() -> NoReturn:
@@ -148,9 +126,9 @@ def _give_up() -> NoReturn:
 def _wait_for_lock(fd: int, byte: int, until: float) -> None:
     # The owner may be another green thread, which a wait in the kernel would stop for ever.
     if until == math.inf and not native.has_green_threads():
-        locks.wait_for_lock(fd, locks.EXCLUSIVE, byte)
+        core.wait_for_lock(fd, core.EXCLUSIVE, byte)
     else:
-        _poll(lambda: locks.try_lock(fd, locks.EXCLUSIVE, byte), until)
+        _poll(lambda: core.try_lock(fd, core.EXCLUSIVE, byte), until)
 
 
 def _poll(succeeds: Callable[[], bool], until: float) -> None:

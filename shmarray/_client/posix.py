@@ -1,17 +1,17 @@
 """Raw POSIX shared memory: mapping another library's segment, and giving one of ours a name that `shm_open` finds."""
 
 import errno
-import mmap
 import os
 
 from shmarray._client import Mapping, Mode, attachment, creation
+from shmarray._core import core
 from shmarray._errors import MismatchError, NotFoundError, StoreFullError
-from shmarray._os import File, memory
+from shmarray._os import File
 from shmarray._os.files import fill_holes
 from shmarray._store import posix, trailer
 
 
-def map_segment(name: str, mode: Mode, offset: int, end: int, what: str) -> mmap.mmap:
+def map_segment(name: str, mode: Mode, offset: int, end: int, what: str) -> core.Mapping:
     """Its first `end` bytes, of which `what` is to lie from `offset` on."""
     with _open(name, mode) as file:
         size = (status := os.fstat(file.fileno())).st_size
@@ -21,10 +21,7 @@ def map_segment(name: str, mode: Mode, offset: int, end: int, what: str) -> mmap
             raise MismatchError(f"{name!r} has {size} bytes, and {what} at {offset} needs {end}")
         if mode == "r+" and end > offset:
             _commit(file, name, offset, end)
-        mapping = mmap.mmap(-1, end or 1, memory.RESERVATION)
-        flags = memory.SHARED if mode == "r+" else memory.COPY_ON_WRITE
-        memory.map_over(memory.address_of(mapping), end or 1, file.fileno(), flags)
-    return mapping
+        return core.Mapping(file.fileno(), end or 1, mode == "r+")
 
 
 def _open(name: str, mode: Mode) -> File:

@@ -50,7 +50,7 @@ def _sign(path: bytes, body: bytes, *, create: bool) -> bytes | None:
     """None if this user has no such store, or it has no secret."""
     try:
         directory = Directory(os.fsdecode(path))
-        with directory.open_existing(DAEMON_LOCK, os.O_RDWR | os.O_APPEND) as file:
+        with directory.open(DAEMON_LOCK, os.O_RDWR | os.O_APPEND) as file:
             # If several processes append at once, they all read what the first wrote.
             if create and len(os.pread(file.fileno(), _SECRET, 0)) < _SECRET:
                 os.write(file.fileno(), os.urandom(_SECRET))

@@ -1,16 +1,18 @@
 """Which store a call means, and this process's handles on it."""
 
+import contextlib
 import os
-from typing import Protocol
+from typing import Any, Protocol
 
-from shmarray._os import File, locks, process, procfs, requirements, tracking
-from shmarray._os.sockets import Socket
-from shmarray._store import holds, settings
+from shmarray._core import core
+from shmarray._errors import FormatError
+from shmarray._os import process, procfs, requirements
+from shmarray._store import board as boards, holds, settings
 from shmarray._store.directory import DAEMON_LOCK, Directory, ForeignStoreError
 
 
 class Store:
-    """Three descriptors at most, however many arrays there are."""
+    """Four descriptors at most, however many arrays there are."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -18,10 +20,13 @@ class Store:
         self.label = repr(os.path.basename(path).split("-", 2)[-1])
         # As of the last `daemon_runs`. None if the store does not exist.
         self.directory: Directory | None = None
-        self.idle_connections: list[Socket] = []
+        self.idle_connections: list[core.Handle] = []
         # How many small segments this process may make by itself, and until which monotonic time.
         self.allowance, self.allowed_until = 0, 0.0
-        self._daemon_lock: File | None = None
+        self.daemon_lock: core.Handle | None = None
+        self._board: core.Board | None = None
+        # By name, what `ValueLock` has looked up.
+        self.lock_keys: dict[str, Any] = {}
         # The user who last opened it.
         self._user: int | None = None
         # Whether the program has been told that it is another user's.
@@ -30,13 +35,13 @@ class Store:
     def daemon_runs(self) -> bool:
         """If no daemon runs, this also reopens `directory`, which may be stale."""
         self.check_descriptors()
-        lock = self._daemon_lock
-        return (lock is not None and locks.probe(lock.fileno()) != locks.NONE) or self.reopen()
+        lock = self.daemon_lock
+        return (lock is not None and core.probe(lock.fileno()) != core.UNLOCKED) or self.reopen()
 
     def permits(self, byte: int) -> bool:
         """Whether the daemon now lets clients do by themselves what that byte of its lock stands for."""
-        lock = self._daemon_lock
-        return lock is not None and locks.probe(lock.fileno(), byte) == locks.EXCLUSIVE
+        lock = self.daemon_lock
+        return lock is not None and core.probe(lock.fileno(), byte) == core.EXCLUSIVE
 
     def opened(self) -> Directory | None:
         """`directory`, which a forked child has yet to open."""
@@ -56,49 +61,61 @@ class Store:
 
     def check_descriptors(self) -> None:
         """Forget them if the program has forked, closed them or become another user since they were opened."""
-        process.notice_fork()
-        directory, lock = self.directory, self._daemon_lock
+        directory, lock = self.directory, self.daemon_lock
         if directory is not None and not (
-            tracking.is_ours(directory) and (lock is None or tracking.is_ours(lock)) and self._user == os.geteuid()
+            directory.is_ours() and (lock is None or lock.is_ours()) and self._user == os.geteuid()
         ):
-            self.close()
+            process.notice_fork()
+            self.forget()
 
-    def take_idle_connection(self) -> Socket | None:
+    def usable_board(self) -> core.Board | None:
+        """None if only the daemon can give it."""
+        if (board := self._board) is not None and board.is_usable():
+            return board
+        self._board = None
+        if self.was_deleted():
+            self.reopen()
+        with contextlib.suppress(FileNotFoundError, FormatError):
+            if (directory := self.opened()) is not None and (board := boards.open_in(directory)).is_usable():
+                self._board = board
+        return self._board
+
+    def adopt_board(self, file: core.Handle, memory: core.Handle) -> None:
+        self._board = boards.adopt(file, memory)
+
+    def take_idle_connection(self) -> core.Handle | None:
         self.check_descriptors()
         try:
             connection = self.idle_connections.pop()
         except IndexError:
             return None
-        if tracking.is_ours(connection):
-            return connection
-        tracking.abandon_lost()
-        return None
+        return connection if connection.is_ours() else None
 
     def reopen(self) -> bool:
         """Open the directory that has the store's path now, and say whether its daemon runs."""
         directory = lock = None
-        with process.guard:
-            tracking.abandon_lost()
+        process.notice_fork()
+        with process.guard():
             try:
-                tracking.track(directory := Directory(self.path))
-                tracking.track(lock := directory.open(DAEMON_LOCK))
+                directory = Directory(self.path)
+                lock = directory.open(DAEMON_LOCK)
             except FileNotFoundError:
                 pass
             else:
                 presence = holds.presence_byte(procfs.pid_namespace(), os.getpid())
-                locks.try_lock(lock.fileno(), locks.SHARED, presence)
-            self.directory, self._daemon_lock, self._user = directory, lock, os.geteuid()
-            return lock is not None and locks.probe(lock.fileno()) != locks.NONE
+                core.try_lock(lock.fileno(), core.SHARED, presence)
+            self.directory, self.daemon_lock, self._user = directory, lock, os.geteuid()
+            return lock is not None and core.probe(lock.fileno()) != core.UNLOCKED
 
     def was_deleted(self) -> bool:
         """Whether `directory` is stale although its daemon has not left yet."""
-        lock = self._daemon_lock
-        return lock is not None and tracking.is_ours(lock) and not os.fstat(lock.fileno()).st_nlink
+        lock = self.daemon_lock
+        return lock is not None and lock.is_ours() and not os.fstat(lock.fileno()).st_nlink
 
-    def close(self) -> None:
+    def forget(self) -> None:
         # They close with their last reference, since another thread may be using them.
-        tracking.abandon_lost()
-        self.directory = self._daemon_lock = None
+        self.directory = self.daemon_lock = self._board = None
+        self.lock_keys.clear()
         self.idle_connections.clear()
         self.allowance = 0
 
@@ -122,7 +139,7 @@ class Stores(process.State):
 
     def __init__(self) -> None:
         self.by_path: dict[str, Store] = {}
-        self.by_settings: dict[tuple[str | None, str | None, int], Store] = {}
+        self.by_settings: dict[tuple[object, object, int], Store] = {}
         self.late_frees: LateFrees | None = None
         # Bytes that this process has asked for since it last looked at how much memory is left.
         self.unmeasured = 0
@@ -130,7 +147,7 @@ class Stores(process.State):
     def after_fork(self) -> None:
         self.late_frees = None
         for store in known():
-            store.close()
+            store.forget()
 
 
 def at(path: str) -> Store:
@@ -139,7 +156,7 @@ def at(path: str) -> Store:
         requirements.check()
         # A process that goes through many stores keeps no descriptors of those that are gone.
         for other in filter(Store.was_deleted, known()):
-            other.close()
+            other.forget()
         store = by_path.setdefault(path, Store(path))
     return store
 
@@ -149,9 +166,13 @@ def current() -> Store:
     if (stores := process.current[Stores]).late_frees is not None:
         stores.late_frees.drop_finished()
     # Looked up each time, since a program may replace `os.environ` itself.
-    key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
+    # The real one's own `get` would take as long as a lock does.
+    if (raw := getattr(os.environ, "_data", None)) is not None:
+        key = raw.get(b"SHMARRAY_DIR"), raw.get(b"SHMARRAY_STORE"), os.geteuid()
+    else:
+        key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
     if (store := stores.by_settings.get(key)) is None:
-        store = stores.by_settings[key] = at(settings.store_path(*key[:2]))
+        store = stores.by_settings[key] = at(settings.store_path(*(each and os.fsdecode(each) for each in key[:2])))
     return store
 
 

@@ -1,11 +1,15 @@
 """The lock of a name or of a stored value."""
 
-import io
 import time
 
-from shmarray._client import Mapping, Store, catalog, locks, mapping as mappings
+from shmarray._client import Mapping, Store, attachment, catalog, locks, mapping as mappings
+from shmarray._core import core
 from shmarray._errors import NotFoundError, WaitTimeoutError
-from shmarray._store import protocol
+from shmarray._store.directory import name_path
+
+_MOST_REMEMBERED = 1024
+
+Keys = tuple[core.Stamp, bytes | None, bytes | None]
 
 
 class BusyError(WaitTimeoutError, NotFoundError):
@@ -18,42 +22,43 @@ def _memory_of(value: Mapping | catalog.Record) -> str:
     return descriptor.refers[0] if descriptor.pickle is None and descriptor.refers else value.id
 
 
-def _resolve(store: Store, name: str) -> str | None:
-    return None if store.directory is None else store.directory.resolve(name)
+def _keys_of_name(store: Store, name: str) -> Keys:
+    stamp, key, value = locks.board_of(store).stamp(name_path(name)), locks.key_of(name), None
+    if (segment := attachment.resolve(store, store.opened(), name)) is not None:
+        value = mappings.find(segment, "r+") or catalog.find_record(store, name)
+    keys = stamp, key, None if value is None else locks.key_of(_memory_of(value), b"memory")
+    if len(store.lock_keys) >= _MOST_REMEMBERED:
+        store.lock_keys.clear()
+    # A view's name may die with no sign, and then has nothing more to do with that memory.
+    if value is None or _memory_of(value) == value.id:
+        store.lock_keys[name] = keys
+    return keys
 
 
-class ValueLock(io.IOBase):
-    """Takes the name's lock and then the memory's, so that locking by name and by array exclude each other.
+def _keys_of_value(value: Mapping) -> Keys:
+    board = locks.board_of(value.store)
+    stamp, key = board.stamp(value.id.encode()), None
+    if (name := catalog.given_name(value)) is not None:
+        stamp = board.stamp(name_path(name))
+        if attachment.resolve(value.store, value.store.opened(), name) == value.id:
+            key = locks.key_of(name)
+    value.lock_keys = keys = stamp, key, locks.key_of(_memory_of(value), b"memory")
+    return keys
 
-    `IOBase` gives it an `__exit__` in C, which calls `close`. So no Ctrl-C can come between the block and the release.
-    """
 
-    def __init__(self, store: Store, target: str | Mapping, seconds: float) -> None:
-        self.store = store
-        self.target = target
-        self.seconds = seconds
+class ValueLock(core.Lock):
+    """Takes the name's lock and then the memory's, so that locking by name and by array exclude each other."""
 
-    def __enter__(self) -> None:  # type: ignore[override]
-        store, target = self.store, self.target
-        until, held = time.monotonic() + self.seconds, locks.Held()
-        value: Mapping | catalog.Record | None = None
-        try:
-            if isinstance(target, str):
-                self._acquire(held, "name", target, until)
-                if (segment := _resolve(store, target)) is not None:
-                    value = mappings.find(segment, "r+")
-                    value = catalog.find_record(store, target) if value is None else value
-            elif (name := catalog.name_of(value := target)) is not None:
-                self._acquire(held, "name", name, until)
-            if value is not None:
-                self._acquire(held, "segment", _memory_of(value), until)
-            vars(self).update(_held=held, close=held.release)
-        except BaseException:
-            held.release()
-            raise
+    __slots__ = ()
 
-    def _acquire(self, held: locks.Held, kind: protocol.LockKind, name: str, until: float) -> None:
-        if not locks.acquire(held, self.store, kind, name, until):
+    def __enter__(self) -> None:
+        return self.taken
+
+    def look_up(self) -> Keys:
+        return _keys_of_name(self.store, self.target) if isinstance(self.target, str) else _keys_of_value(self.target)
+
+    def wait(self, turn: core.Turn, until: float) -> None:
+        if not locks.wait(turn, self.store, until):
             raise self.still_taken()
 
     def still_taken(self) -> WaitTimeoutError:
@@ -70,29 +75,31 @@ class TaskLock:
         self._lock = lock
 
     async def __aenter__(self) -> None:
+        import asyncio
+
         from shmarray._client.async_connection import in_thread
 
-        store, target = self._lock.store, self._lock.target
-        until, held = time.monotonic() + self._lock.seconds, locks.Held()
-        value: Mapping | catalog.Record | None = None
+        lock, turns = self._lock, list[core.Turn]()
+        until = time.monotonic() + lock.seconds
         try:
-            if isinstance(target, str):
-                await self._acquire(held, "name", target, until)
-                if _resolve(store, target) is not None:
-                    # In a thread, since it may ask the daemon.
-                    value = await in_thread(catalog.find_record, store, target)
-            elif (name := await in_thread(catalog.name_of, value := target)) is not None:
-                await self._acquire(held, "name", name, until)
-            if value is not None:
-                await self._acquire(held, "segment", _memory_of(value), until)
-            self._held = held
+            for index in range(2):
+                # In a thread, since it may ask the daemon.
+                keys = lock.keys if lock.keys is not None and lock.keys[0] else await in_thread(lock.fresh_keys)
+                if (key := keys[1:][index]) is None:
+                    continue
+                turns.append(core.Turn(key, id(asyncio.current_task())))
+                if await locks.await_turn(turns[-1], key, lock.store, until):
+                    continue
+                raise lock.still_taken()
+            self._turns = turns
         except BaseException:
-            held.release()
+            _leave(turns)
             raise
 
     async def __aexit__(self, *_: object) -> None:
-        self._held.release()
+        _leave(self._turns)
 
-    async def _acquire(self, held: locks.Held, kind: protocol.LockKind, name: str, until: float) -> None:
-        if not await locks.await_lock(held, self._lock.store, kind, name, until):
-            raise self._lock.still_taken()
+
+def _leave(turns: list[core.Turn]) -> None:
+    for turn in turns[::-1]:
+        turn.close()

@@ -13,8 +13,9 @@ import os
 
 from shmarray._client import Mapping, mapping as mappings
 from shmarray._client.connection import ask
+from shmarray._core import core
 from shmarray._errors import NotFoundError
-from shmarray._os import File, limits, locks, tracking
+from shmarray._os import limits
 from shmarray._store import protocol
 from shmarray._store.directory import ForeignStoreError
 
@@ -28,7 +29,7 @@ def claim(segment: Mapping, size: int) -> object:
     """It lasts until the result is dropped. `size` is a power of two."""
     try:
         with _open(segment) as file:
-            locks.try_lock(file.fileno(), locks.SHARED, _FIRST + size.bit_length() - 1)
+            core.try_lock(file.fileno(), core.SHARED, _FIRST + size.bit_length() - 1)
             return mappings.map_file(file.fileno(), 1, "c")
     except _OUT_OF_REACH:
         if segment.mode == "r+":
@@ -38,8 +39,8 @@ def claim(segment: Mapping, size: int) -> object:
 
 def note_sent(segment: Mapping) -> None:
     if segment.mode == "r+":
-        segment[segment.start + _SENT] = 1
-    elif not segment[segment.start + _SENT]:
+        segment.write(_SENT, b"\1")
+    elif not any(segment.read(_SENT, 1)):
         # Then it cannot be sent either.
         with contextlib.suppress(*_OUT_OF_REACH), ask(segment.store, protocol.Open(segment.id))[1][0] as file:
             os.pwrite(file.fileno(), b"\1", _SENT)
@@ -48,15 +49,15 @@ def note_sent(segment: Mapping) -> None:
 def claimed(segment: Mapping) -> int:
     with _open(segment) as file:
         powers = range(segment.descriptor.size.bit_length() + 1)
-        sizes = [1 << n for n in powers if locks.probe(file.fileno(), _FIRST + n) != locks.NONE]
+        sizes = [1 << n for n in powers if core.probe(file.fileno(), _FIRST + n) != core.UNLOCKED]
     # Only now, since a view is sent while it still has its claim.
-    return segment.descriptor.size if segment[segment.start + _SENT] else max(sizes, default=0)
+    return segment.descriptor.size if any(segment.read(_SENT, 1)) else max(sizes, default=0)
 
 
-def _open(segment: Mapping) -> File:
+def _open(segment: Mapping) -> core.Handle:
     if (directory := segment.store.opened()) is None:
         raise FileNotFoundError
     if not limits.is_tmpfs(directory.short_path(".")):
         # On overlayfs a mapping keeps no lock. The segment is then a memfd, where it does.
         return ask(segment.store, protocol.Open(segment.id))[1][0]
-    return tracking.opened(directory.open, f"segments/{segment.id}")
+    return directory.open(f"segments/{segment.id}")

@@ -18,9 +18,9 @@ from shmarray._arrays import Array, layout, places
 from shmarray._arrays.table import Table
 from shmarray._client import attachment, creation, store as stores
 from shmarray._containers.container import Container
+from shmarray._core import core
 from shmarray._errors import MismatchError, NotFoundError
 from shmarray._interop import adapters
-from shmarray._os import ordering
 from shmarray._pickling import making, sharing, values
 from shmarray._store import holds
 
@@ -127,7 +127,7 @@ class Matrix(Container):
 
     def _attach(self, format: str, slot: Any) -> bool:
         if slot["ready"]:
-            ordering.fence()
+            core.fence()
             try:
                 value = attachment.on_host.by_id(self._index.store, slot["id"].decode(), self._mode, through_hold=True)
             except NotFoundError:  # It had overflowed, and the daemon died.
@@ -140,9 +140,9 @@ class Matrix(Container):
         value, _ = sharing.put(store, self._first.asformat(format, copy=True))
         creation.add_hold(store, value.id, holds.PartOf(self._index.id))
         slot["ready"] = False
-        ordering.fence()
+        core.fence()
         slot["id"] = value.id
-        ordering.fence()
+        core.fence()
         slot["ready"] = True
         self._attach(format, slot)
 

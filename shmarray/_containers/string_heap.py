@@ -15,8 +15,8 @@ import numpy as np
 from shmarray._arrays import Array
 from shmarray._arrays.growing import Growing
 from shmarray._client import Store
+from shmarray._core import core
 from shmarray._errors import StoreFullError
-from shmarray._os import ordering
 
 # Offset 0 is the empty string.
 _LENGTH = struct.Struct("<Q")
@@ -119,7 +119,7 @@ class StringHeap:
         runs = offsets[firsts].tolist(), targets[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()
         for source, target, size in zip(*runs, strict=True):
             self._bytes[target : target + size] = self._bytes[source : source + size]
-        ordering.fence()
+        core.fence()
         # By index, each element is one store. A slice would be copied as bytes.
         elements[indices] = targets
         return targets

@@ -4,7 +4,6 @@ from typing import Any, Generic, TypeVar
 
 from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._containers.stream import Reader, Stream, WhenFull, deadline
-from shmarray._os import process, tracking
 from shmarray._transport import streams
 
 T = TypeVar("T")
@@ -120,8 +119,7 @@ class _Subscriber(Reader[T]):
         self._own = streams.Receiver(ring, reader)
 
     def _receiver(self) -> streams.Receiver:
-        process.notice_fork()
-        if not tracking.is_ours(self._file):
+        if not self._file.is_ours():
             raise ValueError(
                 "this subscription has ended, because the process was forked or its descriptors were closed. "
                 "Call `subscribe` again"

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from shmarray._arrays.growing import ALWAYS_KEPT, Growing
 from shmarray._client import store as stores
 from shmarray._containers.container import Container
 from shmarray._containers.string_heap import StringHeap, record
+from shmarray._core import core
 from shmarray._interop import adapters
-from shmarray._os import ordering
 
 # A process of 0.1 would go on reading memory that has been given back. It takes four items, and this for the dtype.
 _GIVES_BACK = "this Vector needs shmarray 0.2 or later; upgrade"
@@ -44,7 +45,7 @@ class Vector(Container):
 
     __module__ = "shmarray"
     __slots__ = (
-        "__dict__", "_element", "_heap", "_plain", "_reserved", "_row", "_rows", "_size", "_slots", "_store",
+        "__dict__", "_element", "_heap", "_numbers", "_reserved", "_row", "_rows", "_size", "_slots", "_store",
         "_string_type",
     )  # fmt: skip
 
@@ -76,7 +77,7 @@ class Vector(Container):
         self._store = Growing(header)
         self._heap = None if heap is None else StringHeap(heap)
         self._slots = self._store.array((self._store.span // self._size, *self._row), self._element)
-        self._plain = _PlainNumbers.of(self._slots) if heap is None else None
+        self._numbers = _Numbers.of(self._element, math.prod(self._row))
         # Where an element is a view: the elements as they last were, since a claim for each would be slow.
         self._rows = self._slots[:0] if self._row or self._element.kind == "V" else None
 
@@ -155,7 +156,7 @@ class Vector(Container):
         assert self._heap is not None
         offset = self._heap.add(checked[0])
         self._heap.note_dead(self._heap.size_at(int(self._slots[position])))
-        ordering.fence()
+        core.fence()
         self._slots[position] = offset
         self._heap.note_live(len(checked[0]))
         self._tidy_heap()
@@ -176,18 +177,26 @@ class Vector(Container):
             >>> v[0]
             'a'
         """
-        plain = self._plain
         # A subclass's `extend` sees every element.
-        if plain and type(value) is plain.kind and plain.least <= value <= plain.most and type(self) is Vector:
-            self._store.write(self._append_number, plain.slots, value)
-        else:
-            self.extend([value])
+        if type(self) is not Vector or self._heap is not None:
+            return self.extend([value])
+        element = self._bytes_of(value)
+        if not self._store.writers_lock.append(self._store.mapping, element):
+            self._store.write(self._grow_by, np.frombuffer(element, self._element).reshape(1, *self._row))
 
-    def _append_number(self, slots: memoryview, value: Any) -> None:
-        count = self._store.used
-        self._store.reserve((count + 1) * self._size)
-        slots[count] = value
-        self._store.used = count + 1
+    def _bytes_of(self, value: Any) -> bytes:
+        """What needs no conversion is spared NumPy's, which would take most of an `append`."""
+        kind, numbers = type(value), self._numbers
+        if kind is np.ndarray and value.dtype is self._element and value.shape == self._row:
+            return value.tobytes()  # type: ignore[no-any-return]
+        try:
+            if numbers and not self._row and kind is numbers.kind:
+                return numbers.pack(value)
+            if numbers and len(self._row) == 1 and kind in (list, tuple) and {*map(type, value)} == {numbers.kind}:
+                return numbers.pack(*value)
+        except (struct.error, OverflowError):
+            pass
+        return _as_elements([value], self._element, self._row).tobytes()
 
     def extend(self, values: Iterable[object]) -> None:
         """Add elements. They appear together and side by side, or not at all, even if this process is killed.
@@ -278,20 +287,17 @@ class Vector(Container):
         return list(map(record, strings))
 
 
-class _PlainNumbers(NamedTuple):
-    """The Python numbers that need no conversion by NumPy, which would take most of an `append`."""
+class _Numbers(NamedTuple):
+    """The Python type that a dtype holds without conversion, and what turns one element's worth of those into bytes."""
 
-    kind: type[Any]
-    least: Any
-    most: Any
-    slots: memoryview
+    kind: type
+    pack: Callable[..., bytes]
 
     @classmethod
-    def of(cls, slots: Array) -> "_PlainNumbers | None":
-        if slots.ndim > 1 or slots.dtype.isbuiltin != 1 or slots.dtype.char not in "bBhHiIlLqQfd":
+    def of(cls, dtype: dtypes.DType, count: int) -> "_Numbers | None":
+        if dtype.isbuiltin != 1 or dtype.char not in "bBhHiIlLqQfd":
             return None
-        kind, limits = (float, np.finfo(slots.dtype)) if slots.dtype.kind == "f" else (int, np.iinfo(slots.dtype))
-        return cls(kind, kind(limits.min), kind(limits.max), slots.data)
+        return cls(float if dtype.kind == "f" else int, struct.Struct(f"{count}{dtype.char}").pack)
 
 
 def _string_type_of(dtype: Any) -> type | None:

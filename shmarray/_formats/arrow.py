@@ -44,7 +44,7 @@ def read(source: Source) -> Contents:
         raise FormatError(f"it is no Arrow message: it begins with {magic!r}")
     source.require(_PREFIX.size + length)
     # The library reads without copying. It gets memory of the file's size, of which only the header is touched.
-    outline = mmap.mmap(-1, source.size, memory.RESERVATION)
+    outline = mmap.mmap(-1, source.size, memory.COPY_ON_WRITE)
     source.read_into(0, memoryview(outline)[: _PREFIX.size + length])
     try:
         message = pyarrow.ipc.read_message(pyarrow.BufferReader(outline))
@@ -55,7 +55,7 @@ def read(source: Source) -> Contents:
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise FormatError(f"it is cut short or damaged: {error}") from None
     source.end = reader.tell()
-    offset = layout.address_of(model) - memory.address_of(outline) if model.size else 0
+    offset = layout.address_of(model) - layout.address_of(outline) if model.size else 0
     if not model.flags.forc or offset < 0:
         raise FormatError(f"its tensor is not contiguous: shape {model.shape}, strides {model.strides}")
     array = source.array(offset, model.shape, model.dtype, layout.is_fortran(model))

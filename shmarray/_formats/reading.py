@@ -76,7 +76,7 @@ def read_arrays(
         for source, array in zip(unread, arrays, strict=True)
         for start in range(0, source.nbytes, chunk)
     ]
-    done, total, lock = 0, sum(array.nbytes for array in unread), native.RLock()
+    done, total, lock = 0, sum(array.nbytes for array in unread), native.new_guard()
 
     def read(step: tuple[Unread, Array, int]) -> None:
         nonlocal done
@@ -89,7 +89,7 @@ def read_arrays(
                 landing.view(dtype).byteswap(inplace=True)
 
         fill(target) if upload is None else upload.send(target, fill)
-        with lock:
+        with lock():
             done += len(target)
             progress(done, total)
 

@@ -90,5 +90,5 @@ class GpuMemory(Backing):
             mapping.undo = release.Deferred(unmap)
         else:
             raise CudaError("this value's GPU memory went with the daemon's helper, which was killed; share it again")
-        mapping.classic_handle = held.classic_handle
-        return mappings.register(mapping, store, segment, descriptor, device)
+        mapping.classic_handle, mapping.device = held.classic_handle, device
+        return mappings.register(mapping, store, segment, descriptor)

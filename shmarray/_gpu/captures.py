@@ -37,7 +37,7 @@ class Captures(process.State):
         # By the id of the object whose method began it.
         self.running: dict[int, _Capture] = {}
         # No capture begins while we have it.
-        self.lock = native.RLock()
+        self.lock = native.new_guard()
 
 
 class Wrapped(process.State):
@@ -71,7 +71,7 @@ def watch() -> None:
 def wrap(cls: type, begin: str, end: str, stream_of: Callable[[Any], int]) -> None:
     @functools.wraps(original_begin := getattr(cls, begin))
     def begin_capture(self: object, *arguments: object, **options: object) -> object:
-        with process.current[Captures].lock, contextlib.ExitStack() as on_failure:
+        with process.current[Captures].lock(), contextlib.ExitStack() as on_failure:
             # The library itself says what is wrong with the stream.
             with contextlib.suppress(CudaError):
                 if driver.is_started() and id(self) not in process.current[Captures].running:
@@ -88,7 +88,7 @@ def wrap(cls: type, begin: str, end: str, stream_of: Callable[[Any], int]) -> No
         finally:
             _forget(id(self))
 
-    with process.guard:
+    with process.guard():
         if cls not in process.current[Wrapped].classes:
             process.current[Wrapped].classes.add(cls)
             setattr(cls, begin, begin_capture)
@@ -104,14 +104,14 @@ def _note(key: int, stream: int) -> None:
 
 
 def _forget(key: int) -> None:
-    with process.current[Captures].lock, contextlib.suppress(CudaError):
+    with process.current[Captures].lock(), contextlib.suppress(CudaError):
         if (capture := process.current[Captures].running.pop(key, None)) is not None:
             capture.earlier_work.destroy()
 
 
 def order_after_earlier_work(first: int, then: int, device: int) -> None:
     """As `driver.order`, where `first` may be capturing. What it captures is no work yet."""
-    with process.current[Captures].lock:
+    with process.current[Captures].lock():
         if not driver.is_capturing(first, device):
             return driver.order(first, then, device)
         running = process.current[Captures].running.values()
@@ -129,7 +129,7 @@ def wait_for_device(device: int, *, is_patient: bool = True) -> None:
     watch()
     until = time.monotonic() + PATIENCE * is_patient
     while True:
-        with process.current[Captures].lock:
+        with process.current[Captures].lock():
             threads = _threads_capturing_on(device)
             if not threads and not driver.is_capturing(_LEGACY_STREAM, device):
                 end = driver.event_after_all(device)

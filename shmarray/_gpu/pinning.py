@@ -15,6 +15,7 @@ import numpy as np
 from shmarray._arrays import Array, layout, places
 from shmarray._client import Mapping
 from shmarray._client.connection import ask
+from shmarray._core import core
 from shmarray._errors import CudaError, NotFoundError
 from shmarray._gpu import captures, driver, release
 from shmarray._os import memory, native, process
@@ -36,7 +37,7 @@ class Pins(process.State):
         # By the id of the mapping or the owner.
         self.registered: dict[int, _Registration] = {}
         # Not the fork guard, which every call needs: the driver may take seconds to pin, and may wait for the GPU.
-        self.lock = native.RLock()
+        self.lock = native.new_guard()
 
 
 def _whole_of(array: Array) -> Mapping | Array:
@@ -51,7 +52,7 @@ def pin(array: Array) -> None:
     if array.nbytes:
         if not isinstance(whole := _whole_of(array), Mapping) and id(whole) not in process.current[Pins].registered:
             _finish_with_dropped_arrays()
-        with process.current[Pins].lock:
+        with process.current[Pins].lock():
             ranges = _register(whole).ranges
             ranges.add(layout.byte_range(array))
             # A loader waits for copies from a slot only if it pinned that slot itself, so it must not reuse this one.
@@ -70,7 +71,7 @@ def _finish_with_dropped_arrays() -> None:
 def pin_whole(mapping: Mapping) -> None:
     """For as long as it is mapped. If the driver refuses, it stays pageable, which is slower and safe."""
     try:
-        with process.current[Pins].lock:
+        with process.current[Pins].lock():
             _register(mapping).ranges.add(_WHOLE)
     except CudaError as error:
         warnings.warn(f"a batch could not be pinned: {error}", stacklevel=1)
@@ -111,7 +112,7 @@ def _after_last_drop(whole: Mapping | Array, undo: Callable[[], None] | None) ->
 
 def _is_mapped_read_only(array: Array) -> bool:
     owner = array.base.obj if isinstance(array.base, memoryview) else array.base
-    if not isinstance(owner, mmap.mmap) or array.flags.writeable:
+    if not isinstance(owner, mmap.mmap | core.Mapping) or array.flags.writeable:
         return False
     if not memoryview(owner).readonly:
         raise CudaError(
@@ -124,8 +125,7 @@ def _is_mapped_read_only(array: Array) -> bool:
 def _map_again(mapping: Mapping, *, is_shared: bool) -> None:
     """Mode "r" is a private mapping, and the kernel would copy each page of that to pin it, even for reading."""
     with ask(mapping.store, protocol.Open(mapping.id))[1][0] as file:
-        flags = memory.SHARED if is_shared else memory.COPY_ON_WRITE
-        memory.map_over(mapping.address, mapping.descriptor.size, file.fileno(), flags, writable=not is_shared)
+        mapping.map_over(0, mapping.descriptor.size, file.fileno(), is_shared, not is_shared)
 
 
 def _make_private_again(whole: Mapping | Array) -> None:
@@ -141,14 +141,14 @@ def _unregister(key: int) -> None:
 
 def unpin(array: Array) -> None:
     whole, (start, stop) = _whole_of(array), layout.byte_range(array)
-    with process.current[Pins].lock:
+    with process.current[Pins].lock():
         if (registration := process.current[Pins].registered.get(id(whole))) is None:
             return
         registration.ranges = set(filter(lambda each: not start <= each[0] < each[1] <= stop, registration.ranges))
         if registration.ranges:
             return
     captures.wait_for_all()
-    with process.current[Pins].lock:
+    with process.current[Pins].lock():
         # Another thread may have pinned or unpinned it meanwhile.
         if not registration.ranges and process.current[Pins].registered.get(id(whole)) is registration:
             _unregister(id(whole))

@@ -50,7 +50,7 @@ class _Worker:
 
     def start(self) -> None:
         captures.watch()
-        with process.guard:
+        with process.guard():
             process.current[stores.Stores].late_frees = pending
             if self.thread is None:
                 self.thread = native.start_thread(self._run)
@@ -115,7 +115,7 @@ def _release(items: list[Any]) -> None:
 def _wait_for_events(events: list[driver.Event]) -> None:
     for event in events:
         event.wait()
-        with pending.kept_lock:
+        with pending.kept_lock():
             things = pending.kept.pop(id(event), None)
         event.destroy()
         del things
@@ -134,7 +134,7 @@ class Pending(process.State):
         self.events = _Worker(_wait_for_events)
         # What each pending event keeps alive.
         self.kept: dict[int, tuple[driver.Event, object]] = {}
-        self.kept_lock = native.RLock()
+        self.kept_lock = native.new_guard()
         self.abandoned: list[object] = []
         # By id: arrays that NumPy would free at once, with nothing to put that off. So we have the last reference.
         self.watched: dict[int, tuple[object, Callable[[], object]]] = {}
@@ -144,7 +144,7 @@ class Pending(process.State):
         process.notice_fork()
         # Calls for the host go on after the GPU has failed.
         if self.kept and not self.events.failure:
-            with self.kept_lock, contextlib.suppress(CudaError):
+            with self.kept_lock(), contextlib.suppress(CudaError):
                 for key, _ in filter(lambda item: item[1][0].is_done(), list(self.kept.items())):
                     self.kept.pop(key, None)
 
@@ -155,7 +155,7 @@ class Pending(process.State):
         if driver.was_inherited():
             for mapping in process.current[Mappings].all():
                 before_unmapping(mapping, None)
-        self.kept_lock = native.RLock()
+        self.kept_lock = native.new_guard()
         # In this order, since each may drop something into a later queue.
         self.kept.clear()
         self.abandoned.clear()
@@ -241,7 +241,7 @@ def keep_until_done(things: object, device: int, stream: int) -> None:
         pending.abandoned.append(things)
         raise
     pending.events.start()
-    with pending.kept_lock:
+    with pending.kept_lock():
         pending.kept[id(event)] = event, things
     pending.events.items.put(event)
 

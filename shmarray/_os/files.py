@@ -1,31 +1,12 @@
-"""Descriptors that neither Ctrl-C nor a fork in another thread can leak.
-
-A leaked descriptor of a segment is a holder for ever. So each one lives in an object that closes it in C when
-dropped. It is either opened and closed under `process.guard`, or opened under it and passed to `tracking.track`.
-"""
+"""Plain files. A descriptor that has a lock, or outlives a call, is a `core.Handle` instead."""
 
 import ctypes
 import errno
 import io
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from shmarray._os import native
+from shmarray._core import core
 from shmarray._os.libc import last_error, libc
-
-__all__ = [
-    "NO_ROOM",
-    "O_PATH",
-    "File",
-    "Handle",
-    "Open",
-    "fill_holes",
-    "new_memfd",
-    "open_handle",
-    "read_all",
-    "write_all",
-]
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
@@ -41,17 +22,7 @@ class File(io.FileIO):
     __del__ = io.FileIO.close
 
 
-# The cheapest object that closes a descriptor when dropped; it takes any. A `File` costs a sixth of an attach.
-if TYPE_CHECKING:
-    from select import epoll as Handle
-else:
-    Handle = native.select.epoll
-Open = File | Handle
-
-
-def open_handle(path: str, flags: int, opener: Callable[[str, int], int]) -> Handle:
-    # Chained in C, so that no KeyboardInterrupt comes between the open and its owner.
-    return next(map(Handle.fromfd, map(opener, (path,), (flags,))))
+Open = File | core.Handle
 
 
 def new_memfd(label: bytes) -> File:

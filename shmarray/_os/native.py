@@ -4,12 +4,15 @@ Those libraries edit modules in place: they remove `select.epoll` and `select.po
 A fresh copy of a C module has none of their edits.
 """
 
+import functools
 import importlib.util
 import select as _shared_select
 import time
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from shmarray._core import core
 
 
 def _fresh_copy(name: str) -> types.ModuleType:
@@ -26,7 +29,17 @@ if TYPE_CHECKING:
 else:
     select, thread = _fresh_copy("select"), _fresh_copy("_thread")
 
-__all__ = ["RLock", "has_green_threads", "poll", "select", "sleep", "start_thread", "stop_yielding", "thread"]
+__all__ = [
+    "Guard",
+    "has_green_threads",
+    "new_guard",
+    "poll",
+    "select",
+    "sleep",
+    "start_thread",
+    "stop_yielding",
+    "thread",
+]
 
 # `poll` counts milliseconds in an int.
 _LONGEST_POLL = 2_000_000.0
@@ -34,17 +47,12 @@ _LONGEST_POLL = 2_000_000.0
 _may_yield = True
 
 
-class RLock(thread.RLock):  # type: ignore[misc]
-    """A lock that Ctrl-C cannot leave taken.
+Guard = Callable[[], core.Holding]
 
-    Python 3.14 may raise KeyboardInterrupt just after an `__enter__` that is written in C, and then skips `__exit__`
-    (CPython's bug 148874). It does not do so after reading an attribute, nor after an `__enter__` in Python.
-    """
 
-    _acquired = property(thread.RLock.acquire)
-
-    def __enter__(self) -> bool:  # type: ignore[override]
-        return self._acquired  # type: ignore[no-any-return]
+def new_guard() -> Guard:
+    """A re-entrant lock for `with guard():`, which Ctrl-C cannot leave taken."""
+    return functools.partial(core.Holding, thread.RLock())
 
 
 def start_thread(function: Callable[..., object], *arguments: object) -> int:

@@ -4,9 +4,11 @@ A module that must remember something defines a subclass of `State`, and finds i
 A forked child gets a new `Process`, which begins with only the states that are inherited.
 """
 
+import functools
 import os
 from typing import TYPE_CHECKING, TypeVar
 
+from shmarray._core import core
 from shmarray._os import native
 
 
@@ -14,8 +16,6 @@ class State:
     """One part of what a process knows. It is made at its first use."""
 
     is_inherited = False
-    # Whether its `after_fork` must run before those of the others, which may drop files and mappings.
-    is_urgent = False
 
     def before_fork(self) -> None:
         """In the parent, under the guard. A fork in C does not call it."""
@@ -43,19 +43,20 @@ class Process(dict[type[State], State]):
 current = Process([])
 # A fork takes it first, and so never sees another thread half way through a section that has it. It is re-entrant,
 # since a signal handler or a finalizer may make a call in the middle of another.
-guard = native.RLock()
+_lock = native.thread.RLock()
+guard = functools.partial(core.Holding, _lock)
 _LONGEST_GUARD = 1.0
 
 
 def notice_fork() -> None:
     """Start the child's `Process` if C code has forked without telling Python, as uWSGI does."""
     if os.getpid() != current.pid:
-        if guard.acquire(timeout=_LONGEST_GUARD):
-            guard.release()
+        if _lock.acquire(timeout=_LONGEST_GUARD):
+            _lock.release()
         else:
             # Such a fork does not wait for the guard, so its owner may be a thread that exists only in the parent.
-            guard._at_fork_reinit()  # type: ignore[attr-defined]
-        with guard:
+            _lock._at_fork_reinit()  # type: ignore[attr-defined]
+        with guard():
             if os.getpid() != current.pid:
                 _start_child()
 
@@ -67,12 +68,12 @@ def _prepare() -> None:
 
 def _start_child() -> None:
     global current
-    for state in sorted(current.values(), key=lambda state: not state.is_urgent):
+    for state in list(current.values()):
         state.after_fork()
     current = Process([state for state in current.values() if state.is_inherited])
 
 
 # Python runs `before` hooks in reverse. The guard has hooks of its own, in C, so that Ctrl-C cannot unbalance it.
 os.register_at_fork(before=_prepare)
-os.register_at_fork(before=guard.acquire, after_in_parent=guard.release, after_in_child=guard.release)
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 os.register_at_fork(after_in_child=_start_child)

@@ -2,11 +2,10 @@
 
 import errno
 import functools
-import mmap
 import os
 
+from shmarray._core import core
 from shmarray._errors import DaemonError
-from shmarray._os import locks, memory, process
 from shmarray._os.files import File, new_memfd
 
 _NEEDED = ("/proc/self/fd", "/proc/self/ns/pid", "/proc/meminfo")
@@ -20,8 +19,7 @@ def check() -> None:
         if not os.path.exists(path):
             raise DaemonError(f"shmarray needs {path}, which is missing; mount /proc")
     try:
-        with process.guard:
-            kept = _mapping_keeps_lock()
+        kept = _mapping_keeps_lock()
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             return
@@ -34,8 +32,8 @@ def check() -> None:
 
 
 def _mapping_keeps_lock() -> bool:
-    with new_memfd(b"probe") as observer, mmap.mmap(-1, memory.PAGE, memory.RESERVATION) as mapping:
+    with new_memfd(b"probe") as observer:
         with File(f"/proc/self/fd/{observer.fileno()}", "r+") as holder:
-            locks.try_lock(holder.fileno(), locks.SHARED)
-            memory.map_over(memory.address_of(mapping), memory.PAGE, holder.fileno(), memory.SHARED)
-        return locks.probe(observer.fileno()) == locks.SHARED
+            core.try_lock(holder.fileno(), core.SHARED)
+            _mapping = core.Mapping(holder.fileno(), 1, True)
+        return core.probe(observer.fileno()) == core.SHARED

@@ -8,6 +8,7 @@ from shmarray._client import Mapping, Mode, Store, attachment, catalog, locks
 from shmarray._client.backings.user_file import FileGoneError
 from shmarray._client.connection import ask
 from shmarray._client.creation import Naming
+from shmarray._core import core
 from shmarray._errors import Error, ExistsError, NotFoundError, WaitTimeoutError
 from shmarray._pickling import sharing, values
 from shmarray._store import protocol
@@ -31,7 +32,14 @@ class Request(NamedTuple):
     def accepts(self, found: Mapping) -> bool:
         return self.version in (None, found.descriptor.version)
 
-    def claim(self, held: locks.Held, task: object = None) -> None:
+    def new_turn(self) -> core.Turn:
+        return core.Turn(locks.key_of(self.name, b"build"))
+
+    def require_turn(self, turn: core.Turn) -> None:
+        if not turn.is_queued() or turn.ahead() is not None:
+            raise self.still_being_built()
+
+    def claim(self, held: core.Turn, task: object = None) -> None:
         complaint = f"the factory of {self.name!r}, or a signal handler, asked for {self.name!r}"
         locks.claim((self.store, "build", self.name), held, complaint, task)
 
@@ -75,20 +83,19 @@ def _get_or_build(request: Request, factory: Callable[[], object]) -> Any:
     if (found := values.attacher.by_name(store, name, mode)) is not None and request.accepts(found):
         return _use(request, found)
     del found
-    until, held, outdated = seconds and time.monotonic() + seconds, locks.Held(), None
+    until, held, outdated = seconds and time.monotonic() + seconds, request.new_turn(), None
     try:
         request.claim(held)
-        while (found := values.attacher.by_name(store, name, mode, until, outdated, held.files)) is not None:
+        while (found := values.attacher.by_name(store, name, mode, until, outdated, held)) is not None:
             if request.accepts(found):
                 return _use(request, found)
             outdated, request = found.id, request.inheriting()
             # The old value must be free to go while the new one is built.
             del found
-        if not held.files:
-            raise request.still_being_built()
+        request.require_turn(held)
         return _publish(request, factory(), replace=outdated is not None)
     finally:
-        held.release()
+        held.close()
 
 
 async def _await_or_build(request: Request, factory: Callable[[], object]) -> Any:
@@ -99,7 +106,7 @@ async def _await_or_build(request: Request, factory: Callable[[], object]) -> An
     from shmarray._client.async_connection import in_thread
 
     store, name, _, _, mode, seconds, _ = request
-    until, held, outdated = seconds and time.monotonic() + seconds, locks.Held(), None
+    until, held, outdated = seconds and time.monotonic() + seconds, request.new_turn(), None
     # Whoever takes it out of this list has to release it.
     owned = [held]
 
@@ -113,7 +120,7 @@ async def _await_or_build(request: Request, factory: Callable[[], object]) -> An
             return True, _publish(request, obj, replace=outdated is not None)
         finally:
             if not is_awaitable:
-                held.release()
+                held.close()
 
     async def in_a_thread(make: Callable[[], object]) -> tuple[bool, Any]:
         thread = in_thread(build, make)
@@ -127,19 +134,18 @@ async def _await_or_build(request: Request, factory: Callable[[], object]) -> An
             del thread
 
     def abandon(thread: "asyncio.Future[tuple[bool, Any]]") -> None:
-        held.release()
+        held.close()
         if thread.exception() is None and inspect.iscoroutine(result := thread.result()[1]):
             result.close()
 
     try:
         request.claim(held, asyncio.current_task())
-        while (found := await values.attacher.await_name(store, name, mode, until, outdated, held.files)) is not None:
+        while (found := await values.attacher.await_name(store, name, mode, until, outdated, held)) is not None:
             if request.accepts(found):
                 return await rebuilt(found) if not request.keep else await in_thread(_use, request, found)
             outdated, request = found.id, await in_thread(request.inheriting)
             del found
-        if not held.files:
-            raise request.still_being_built()
+        request.require_turn(held)
         is_published, result = False, factory() if inspect.iscoroutinefunction(factory) else None
         if result is None:
             owned.clear()
@@ -154,7 +160,7 @@ async def _await_or_build(request: Request, factory: Callable[[], object]) -> An
         return result
     finally:
         if owned:
-            held.release()
+            held.close()
 
 
 async def rebuilt(found: Mapping) -> Any:

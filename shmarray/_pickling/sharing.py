@@ -125,7 +125,7 @@ def _needs_no_new_value(
         return False
     return (
         version in (None, stored.version)
-        and not catalog.was_named(place.memory)
+        and catalog.given_name(place.memory) is None
         and creation.publish(place.value, naming)
     )
 

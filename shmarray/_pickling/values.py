@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from shmarray._arrays import Array, places
 from shmarray._client import Mapping, attachment
 from shmarray._errors import FormatError
@@ -28,8 +30,7 @@ class BareTables(process.State):
 def pickle_of(value: Mapping) -> bytes | None:
     if value.descriptor.pickle is None:
         return None
-    offset, size = value.descriptor.pickle
-    return value[value.start + offset : value.start + offset + size]
+    return value.read(*value.descriptor.pickle)
 
 
 def rebuild(value: Mapping) -> Any:
@@ -76,6 +77,9 @@ def arrays_in(obj: object) -> list[Array]:
 
 def value_of(obj: object) -> Mapping:
     """The stored value that `obj` belongs to."""
+    base: object = obj.base if type(obj) is np.ndarray else None
+    if type(base) is Mapping:
+        return base
     if (held := held_by(obj)) is not None:
         return held
     located = [place for place in map(places.locate, arrays_in(obj)) if place is not None]

@@ -1,34 +1,31 @@
 """A store's directory, opened once and checked, so that no later path leads anywhere else."""
 
 import errno
-import functools
 import itertools
 import os
 import stat
-from typing import Any
 
+from shmarray._core import core
 from shmarray._errors import DaemonError
-from shmarray._os.files import File, Handle, open_handle
 from shmarray._store import names
 
 SEGMENTS = "segments"
 NAMES = "names"
 HOLDS = "holds"
-LOCKS = "locks"
 POOL = "pool"
-FOLDERS = (SEGMENTS, NAMES, HOLDS, LOCKS, POOL)
+FOLDERS = (SEGMENTS, NAMES, HOLDS, POOL)
 SOCKET = "daemon.sock"
 KEEPER_SOCKET = "keeper.sock"
 DAEMON_LOCK = "daemon.lock"
 LOG = "daemon.log"
-# A client that makes a segment by itself fills it under this prefix, and then moves it into segments/.
-DRAFT = "new-"
-# A daemon has a lock on this byte of `DAEMON_LOCK` if it knows that clients take locks and make segments by themselves.
-DIRECT_BYTE = 1 << 62
-# It has one on this byte while nobody waits for a name. A client may then link a free name by itself.
+BOARD = "board"
+APPEND = os.O_RDWR | os.O_CREAT | os.O_APPEND
+# Under pool/: a segment that a client is filling by itself, and the link with which it is taking over a dead name.
+DRAFT, DRAFT_LINK = "new-", "link-"
+# The daemon has a lock on this byte of `DAEMON_LOCK` while clients may make segments by themselves.
+DIRECT_BYTE = (1 << 62) + 2
+# It has one on this byte while nobody waits for a name. A client may then take a free or dead name by itself.
 NAMING_BYTE = DIRECT_BYTE + 1
-# It has one on this byte of a lock's file while clients wait for that lock.
-AWAITED_BYTE = 1
 
 
 def name_path(name: str) -> bytes:
@@ -45,7 +42,7 @@ class Directory:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self._handle = open_handle(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, os.open)
+            self._handle = core.open_handle(os.fsencode(path), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
                 raise
@@ -53,45 +50,28 @@ class Directory:
                 _require_trusted(path, os.lstat(path))
             kind = ForeignStoreError if error.errno == errno.EACCES else DaemonError
             raise kind(f"cannot reach the store {path!r}: {error.strerror}") from None
-        self.fileno, self.close = self._handle.fileno, self._handle.close
-        self.fd = self.fileno()
+        self.fd, self.is_ours, self.close = self._handle.fileno(), self._handle.is_ours, self._handle.close
         try:
             _require_trusted(path, os.fstat(self.fd))
         except DaemonError:
             self.close()
             raise
-        self.opener = functools.partial(os.open, mode=0o600, dir_fd=self.fd)
 
-    @property
-    def closed(self) -> bool:
-        return self._handle.closed
-
-    def open(self, entry: str | bytes, mode: str = "r") -> File:
-        return File(entry, mode, opener=self.opener)
-
-    def open_segment(self, segment: str, flags: int) -> Handle:
-        return open_handle(f"segments/{segment}", flags, self.opener)
-
-    def open_existing(self, entry: str, flags: int) -> Handle:
-        return open_handle(entry, flags, self.opener)
+    def open(self, entry: str, flags: int = os.O_RDONLY) -> core.Handle:
+        return core.open_handle(os.fsencode(entry), flags, self.fd)
 
     def short_path(self, entry: str) -> str:
         """A path for calls that take no directory descriptor. It fits a socket address's 108 bytes."""
         return f"/proc/self/fd/{self.fd}/{entry}"
 
     def entries(self, folder: str, limit: int | None = None) -> list[str]:
-        scans: list[Any] = []
         try:
             if limit is None:
                 return os.listdir(self.short_path(folder))
-            # `extend(map(...))` stores a result before Python can raise KeyboardInterrupt.
-            scans.extend(map(os.scandir, [self.short_path(folder)]))
-            return [entry.name for entry in itertools.islice(scans[0], limit)]
+            with os.scandir(self.short_path(folder)) as scan:
+                return [entry.name for entry in itertools.islice(scan, limit)]
         except FileNotFoundError:
             return []
-        finally:
-            if scans:
-                scans[0].close()
 
     def remove(self, entry: str | bytes) -> None:
         try:

@@ -6,7 +6,6 @@ import math
 import os
 from typing import NamedTuple
 
-from shmarray._os import process
 from shmarray._store.directory import Directory
 
 _ID_LENGTH = 32
@@ -101,7 +100,7 @@ def add(directory: Directory, entry: str) -> str:
 
 def release(directory: Directory, entry: str) -> None:
     """Remove a hold on a segment that the caller does not hold. The daemon looks at a segment when it is closed."""
-    with contextlib.suppress(FileNotFoundError), process.guard, directory.open_segment(segment_of(entry), os.O_RDWR):
+    with contextlib.suppress(FileNotFoundError), directory.open(f"segments/{segment_of(entry)}", os.O_RDWR):
         directory.remove(f"holds/{entry}")
 
 

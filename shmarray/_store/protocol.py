@@ -4,7 +4,7 @@ Fields are only ever added, and unknown ones are ignored. Any request may be sen
 repeats it when the daemon dies before answering.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 
@@ -13,16 +13,18 @@ from shmarray import _errors
 MAX_MESSAGE = 16384
 # No smaller segment's memory is used again.
 SMALLEST_REUSED = 64 << 10
-# A client that has an allowance makes segments up to this size by itself, for so many seconds.
-LARGEST_DIRECT, ALLOWANCE_SECONDS = 20 << 10, 0.1
+# A client that has an allowance makes segments up to `core.LARGEST_DIRECT` by itself, for so many seconds.
+ALLOWANCE_SECONDS = 0.1
 
 SegmentId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 # With this after a segment's id, the keeper has its mapped file rather than its memory.
 FILE_SUFFIX = ".file"
-KeptId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}(\.file)?\Z")]
+KeptId = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{32}(\.file)?|board)\Z")]
 # Seconds, or None for ever: JSON has no infinity.
 Keep = Annotated[float, msgspec.Meta(ge=0)] | None
-LockKind = Literal["name", "segment"]
+# A place on the board: its number and its ticket.
+Word = Annotated[int, msgspec.Meta(ge=0)]
+Place = tuple[Word, Word]
 
 
 class Message(msgspec.Struct, tag_field="op", tag=str.lower, omit_defaults=True, gc=False):
@@ -92,23 +94,25 @@ class KeepFile(Message):
     id: SegmentId
 
 
-class Find(Message):
-    """Become a holder of a name's segment. Answered by `Held`, `Granted`, or without `wait` by `Declined`."""
+class Find(Message, forbid_unknown_fields=True):
+    """Become a holder of a name's segment. Answered by `Held`, or without `wait` by `Declined`."""
 
     name: str
     wait: bool = False
     # A value that will not do.
     other_than: SegmentId | None = None
-    # If there is no value, the right to build it will do.
-    build: bool = False
+    # The wait also ends, with `Declined`, once this place has been left.
+    ahead: Place | None = None
 
 
-class Lock(Message):
-    """Answered by `Granted`, or without `wait` by `Declined`."""
+class OpenBoard(Message):
+    """Answered by `Done`, with descriptors of the board's file and of its memory."""
 
-    kind: LockKind
-    name: str
-    wait: bool = False
+
+class AwaitTurn(Message):
+    """Answered by `Done` once that place has been left."""
+
+    ahead: Place
 
 
 class Inspect(Message):
@@ -158,8 +162,8 @@ class Stop(Message):
 
 
 Request = (
-    Create | Grow | Allocate | Open | KeepFile | Find | Lock | Inspect | Publish | Unlink | SetKeep | Status | Stop
-)
+    Create | Grow | Allocate | Open | KeepFile | Find | OpenBoard | AwaitTurn | Inspect | Publish | Unlink | SetKeep
+) | (Status | Stop)
 
 
 class Held(Message):
@@ -173,10 +177,6 @@ class Held(Message):
     classic_handle: bytes | None = None
     # Of a new segment: how many more small ones the client may make without asking.
     allowance: int = 0
-
-
-class Granted(Message):
-    """Carries the descriptor of a lock file, already locked."""
 
 
 class Seen(Message):
@@ -221,7 +221,14 @@ class Failure(Message):
     message: str
 
 
-Reply = Held | Granted | Seen | Queued | Done | Declined | Report | Failure
+Reply = Held | Seen | Queued | Done | Declined | Report | Failure
+
+_UNKNOWN = "the daemon does not know this request"
+
+
+class UnknownRequestError(_errors.DaemonError):
+    """The daemon is of another release."""
+
 
 _ERRORS: dict[str, type[Exception]] = {
     "not_found": _errors.NotFoundError,
@@ -246,8 +253,8 @@ def decode_request(packet: bytes) -> Request:
         request: Request = _decode_request(packet)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise _errors.DaemonError(
-            f"the daemon does not know this request ({str(error)[:200]!r}). "
-            "If it is of an older release, run `shmarray daemon stop` and try again"
+            f"{_UNKNOWN} ({str(error)[:200]!r}). If this program has an older shmarray, upgrade it. "
+            "If the daemon has, run `shmarray daemon stop` and try again"
         ) from None
     return request
 
@@ -266,4 +273,6 @@ def failure_of(error: Exception) -> Failure:
 
 
 def error_of(failure: Failure) -> Exception:
+    if failure.message.startswith(_UNKNOWN):
+        return UnknownRequestError(failure.message)
     return _ERRORS.get(failure.code, _errors.DaemonError)(failure.message)

@@ -12,20 +12,27 @@ A segment with none of them is *dead*, and these rules settle every race about t
 
 - Only the daemon says "dead", and only under the exclusive lock, which shuts out new holders and
   therefore new holds. It removes the name, then the file, and then unlocks.
-- A client may conclude "live" on its own. If the segment looks dead, it asks the daemon.
+- A client may conclude "live" on its own. If the segment looks dead, it asks the daemon. Only the daemon
+  knows whether a hold has expired, so links count only for a client that came with a ticket, or from a
+  segment that it holds and that refers to this one.
 - A client looks before it locks. Were it to lock first, two clients polling a dead name would each
   take the other for a holder and keep it alive.
-- Having locked, a client checks that the file is still under segments/: the daemon may have
-  declared it dead between the look and the lock.
+- Having locked, a client checks that the name still leads there, or that the file is still under
+  segments/: it may have died between the look and the lock.
+- A client may take over the name of a dead segment, under the exclusive lock too. It does so by
+  renaming a link that it has made before it checks the daemon's permit. So the daemon, which must not
+  wait for a stopped client, ends every takeover by withdrawing the permit and removing those links.
 - A timed keep runs from `idle_since`, which the daemon stamps under the exclusive lock and each new
   holder clears under its shared one. So a daemon's death can delay the clock, but never advance it.
+
+A client's steps are in `_core/segments.pxi`.
 """
 
 import enum
 import os
 import time
 
-from shmarray._os import locks
+from shmarray._core import core
 from shmarray._store import posix, trailer
 from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import Directory
@@ -39,7 +46,7 @@ class Verdict(enum.Enum):
 
 
 def has_holder(fd: int) -> bool:
-    return locks.probe(fd) == locks.SHARED
+    return core.probe(fd) == core.SHARED
 
 
 def keep_of(directory: Directory, segment: str, footer: trailer.Footer | None) -> float:
@@ -54,38 +61,14 @@ def expiry(footer: trailer.Footer, keep: float) -> float:
     return (footer.idle_since or time.monotonic()) + keep
 
 
-def _is_kept(directory: Directory, segment: str, footer: trailer.Footer | None, found_as: str | None = None) -> bool:
-    if footer is None or not footer.keep:
-        return False
-    keep = footer.keep if found_as is not None and found_as == footer.name else keep_of(directory, segment, footer)
-    return keep == trailer.FOREVER or (keep > 0 and time.monotonic() < expiry(footer, keep))
+def _is_kept(directory: Directory, segment: str, footer: trailer.Footer | None) -> bool:
+    keep = keep_of(directory, segment, footer)
+    return footer is not None and keep > 0 and time.monotonic() < expiry(footer, keep)
 
 
-def looks_live(
-    directory: Directory, segment: str, fd: int, through_hold: bool = False, found_as: str | None = None
-) -> bool:
-    """A client's look. True is certain; False is a question for the daemon.
-
-    Only the daemon knows whether a hold has expired, so links count only for a client that came
-    `through_hold`: with a ticket, or from a segment that it holds and that refers to this one.
-    `found_as` is a name that has just led to it.
-    """
-    lock = locks.probe(fd)
-    if lock != locks.NONE:
-        return lock == locks.SHARED
-    if through_hold and os.fstat(fd).st_nlink > 1:
-        return True
-    return _is_kept(directory, segment, trailer.read_footer(fd, os.lseek(fd, 0, os.SEEK_END)), found_as)
-
-
-def become_holder(directory: Directory, segment: str, fd: int) -> bool:
-    """Lock a segment opened for writing. False if the daemon is judging it, or has declared it dead."""
-    return locks.try_lock(fd, locks.SHARED) and directory.has(f"segments/{segment}")
-
-
-def read_as_holder(fd: int, file_size: int) -> Descriptor:
+def read_as_holder(fd: int, file_size: int, tail: bytes | None = None) -> Descriptor:
     """Every new holder reads the descriptor through this, which stops the idle clock."""
-    footer, descriptor = trailer.read(fd, file_size)
+    footer, descriptor = trailer.read(fd, file_size, tail)
     if footer.idle_since:
         trailer.write_idle_since(fd, file_size, 0.0)
     return descriptor
@@ -108,11 +91,11 @@ def _has_holds(directory: Directory, segment: str) -> bool:
     return status.st_nlink > 1
 
 
-def hold_for_client(fd: int) -> None:
+def hold_for_client(fd: int) -> bool:
     """The daemon locks a file before handing it over, so that there is no moment without a holder."""
-    locks.try_lock(fd, locks.SHARED)
+    return core.try_lock(fd, core.SHARED)
 
 
 def shut_out_holders(fd: int) -> bool:
     """The daemon's exclusive lock, on a segment opened for writing. False if there is a holder."""
-    return locks.try_lock(fd, locks.EXCLUSIVE)
+    return core.try_lock(fd, core.EXCLUSIVE)

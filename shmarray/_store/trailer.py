@@ -105,9 +105,9 @@ def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:
     return read_all(fd, footer.table_start, start) + b"[]" + read_all(fd, file_size - SMALLEST - rest, rest)
 
 
-def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
-    tail = os.pread(fd, _FIRST_READ, file_size - _FIRST_READ if file_size > _FIRST_READ else 0)
-    footer, value = _parse(tail, file_size)
+def read(fd: int, file_size: int, tail: bytes | None = None) -> tuple[Footer, descriptor.Descriptor]:
+    """`tail` is the file's last bytes, if the caller has them."""
+    footer, value = _parse(tail or os.pread(fd, _FIRST_READ, max(file_size - _FIRST_READ, 0)), file_size)
     if value is None:
         value = _decode(_read_descriptor(fd, file_size, footer), data_size(file_size, footer))
         value.unread = (value.size + footer.table_start, footer.table_size) if footer.table_size else None

@@ -13,15 +13,14 @@ import time
 from collections.abc import Callable
 
 from shmarray._client import Mapping
-from shmarray._os import futex, native, process, sockets
+from shmarray._core import core
+from shmarray._os import native, process
 
 
 class Bell:
     def __init__(self, mapping: Mapping, offset: int) -> None:
-        # The view keeps the mapping, and so the address, valid.
         self.count = memoryview(mapping)[offset : offset + 4].cast("i")
-        self._address = mapping.address - mapping.start + offset
-        self.ring = futex.waker(self._address)
+        self.ring, self._sleep = functools.partial(mapping.ring, offset), functools.partial(mapping.wait, offset)
         # An event loop cannot wait on a futex, so a thread does that. For each callback, the count that it has seen.
         self._listeners: dict[Callable[[], object], int] = {}
         # The process in which that thread runs, if it does.
@@ -30,9 +29,9 @@ class Bell:
     def wait(self, seen: int, until: float) -> None:
         """Until the count has changed, or the monotonic time `until`. It may return earlier."""
         if not native.has_green_threads():
-            return futex.wait(self._address, seen, max(until - time.monotonic(), 0.0))
-        ours, theirs = (sockets.Socket(fileno=end.detach()) for end in _socket.socketpair())
-        notify = functools.partial(theirs.send, b"!", _socket.MSG_NOSIGNAL)
+            return self._sleep(seen, until - time.monotonic())
+        ours, theirs = (core.Handle(end.detach()) for end in _socket.socketpair())
+        notify = functools.partial(theirs.send, b"!")
         try:
             self._listen(notify, seen)
             native.poll({ours.fileno(): select.POLLIN}, until)
@@ -55,7 +54,7 @@ class Bell:
             self._stop_listening(notify)
 
     def _listen(self, notify: Callable[[], object], seen: int) -> None:
-        with process.guard:
+        with process.guard():
             if self.count[0] != seen:
                 notify()
             elif self._listening_in == os.getpid():
@@ -66,14 +65,14 @@ class Bell:
                 self._listening_in = os.getpid()
 
     def _stop_listening(self, notify: Callable[[], object]) -> None:
-        with process.guard:
+        with process.guard():
             if self._listeners.pop(notify, None) is not None and not self._listeners:
                 # So that the thread ends, and lets go of the memory.
                 self.ring()
 
     def _relay(self) -> None:
         while True:
-            with process.guard:
+            with process.guard():
                 count = self.count[0]
                 for notify, seen in list(self._listeners.items()):
                     if seen == count:
@@ -85,4 +84,4 @@ class Bell:
                 if not self._listeners:
                     self._listening_in = 0
                     return
-            futex.wait(self._address, count)
+            self._sleep(count)

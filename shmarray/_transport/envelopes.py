@@ -145,7 +145,7 @@ class Parcel:
         if large:
             self.slot = slot = pool.take(size)
             for array, offset, strides in large:
-                copying.copy(np.ndarray(array.shape, array.dtype, slot.mapping, slot.start + offset, strides), array)
+                copying.copy(slot.array(array.shape, array.dtype, offset, strides), array)
         if self._references is not None and self._references.sources:
             self._add_references(self._references, envelope, ring, pool)
         if self.slot is not None:
@@ -181,7 +181,7 @@ class Parcel:
         else:
             return False
         if slot.last[0] != (key := (type_name, array.dtype, array.shape, offset)):
-            target: Array = np.ndarray(array.shape, array.dtype, slot.mapping, slot.start + offset)
+            target = slot.array(array.shape, array.dtype, offset)
             leaf = _Leaf(_OWN_SLOT, dtypes.encode(array.dtype), array.shape, target.strides, offset)
             slot.last = key, target, _encode(Envelope(type_name, [leaf], None, slot.mapping.id))
         if not self.is_loan:

@@ -74,7 +74,7 @@ class _Queue:
 
     def __init__(self, reader: Connection, writer: Connection) -> None:
         self._reader, self._writer = reader, writer
-        self._lock = native.RLock()
+        self._lock = native.new_guard()
         self._unsent: collections.deque[bytes] = collections.deque()
         self._has_thread = False
         # By writer, the first parts of a long message.
@@ -89,7 +89,7 @@ class _Queue:
             _HEADER.pack(pid, start + _LARGEST_PART >= len(message)) + message[start : start + _LARGEST_PART]
             for start in range(0, len(message), _LARGEST_PART)
         ]
-        with self._lock:
+        with self._lock():
             self._unsent.extend(packets)
             if not self._has_thread and not self._send_all():
                 native.start_thread(self._send_when_there_is_room, self._writer.fileno())
@@ -110,7 +110,7 @@ class _Queue:
         poller.register(writer, select.POLLOUT)
         while True:
             poller.poll(1000 * _CLOSING_SECONDS)
-            with self._lock:
+            with self._lock():
                 if self._send_all():
                     self._has_thread = False
                     return
@@ -135,7 +135,7 @@ class _Queue:
         """Nothing ever waits for the thread."""
 
     def close(self) -> None:
-        with self._lock:
+        with self._lock():
             self._unsent.clear()
             self._reader.close()
             self._writer.close()

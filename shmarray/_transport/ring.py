@@ -20,8 +20,8 @@ from shmarray._arrays import Array
 from shmarray._arrays.growing import Growing
 from shmarray._client import Store, attachment, creation, mapping as mappings
 from shmarray._client.part_locks import BRIEFLY, Busy, ShortLock
+from shmarray._core.core import fence, full_fence
 from shmarray._errors import Error, StoreFullError
-from shmarray._os.ordering import fence, full_fence
 from shmarray._store import holds, sizes
 from shmarray._store.directory import Directory
 from shmarray._transport.bells import Bell
@@ -362,15 +362,13 @@ class Ring:
         return end, self._read(position + _STEP + length, links, size)
 
     def _read(self, position: int, length: int, size: int) -> bytes:
-        base = self._records
-        if (stop := position % size + length) <= size:
-            return self._mapping[base + stop - length : base + stop]
-        return self._mapping[base + stop - length : base + size] + self._mapping[base : base + stop - size]
+        if (start := position % size) + length <= size:
+            return self._mapping.read(self._records + start, length)
+        return self._read(position, size - start, size) + self._mapping.read(self._records, start + length - size)
 
     def _write(self, position: int, data: bytes, size: int) -> None:
-        base = self._records
         if (start := position % size) + len(data) <= size:
-            self._mapping[base + start : base + start + len(data)] = data
+            self._mapping.write(self._records + start, data)
         else:
-            self._mapping[base + start : base + size] = data[: size - start]
-            self._mapping[base : base + start + len(data) - size] = data[size - start :]
+            self._mapping.write(self._records + start, data[: size - start])
+            self._mapping.write(self._records, data[size - start :])

@@ -11,12 +11,7 @@ changes costs one slot, and holds up nobody.
 `worker_slots` has the rules for a loader's workers, and `stream_slots` those for `Queue` and `Topic`.
 """
 
-import functools
-import itertools
-import operator
-import os
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +19,8 @@ import numpy as np
 from shmarray._arrays import Array, layout
 from shmarray._arrays.table import Table, describe_bytes
 from shmarray._client import Mapping, Store
-from shmarray._os import memory, ordering, process
+from shmarray._core import core
+from shmarray._os import memory, process
 from shmarray._os.weak import WeakTable
 
 # Smaller arrays are quicker inside the message. A user who collects them, such as labels, then keeps no slot.
@@ -62,12 +58,10 @@ class Slot:
         mapping.export_flag = EXPORTED
         self.mapping = mapping
         self.capacity = mapping.descriptor.size - HEADER
-        self.flags = memoryview(mapping)[mapping.start : mapping.start + HEADER]
+        self.flags = memoryview(mapping)[:HEADER]
         # The lease that the slot is given back with, and a weak reference whose callback does that.
         self.lease: weakref.ref[Lease] | None = None
         self.returner: weakref.ref[object] | None = None
-        self._callbacks: dict[int | None, Callable[[object], object]] = {}
-        self._first_flag, self.start = mapping.start + EXPORTED, mapping.start + HEADER
         # When it was last used, by the clock of its pool.
         self.since: float = 0
         # For a loader: whether the consumer has it, and what a pinned slot waits for.
@@ -102,32 +96,31 @@ class Slot:
 
     def is_flagged(self) -> bool:
         """Whether it is exported, or any process of a stream may have a view of it."""
-        return self.mapping.find(b"\1", self._first_flag, self.start) >= 0
+        return self.mapping.has_byte(1, EXPORTED, HEADER - EXPORTED)
+
+    def array(self, shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[int, ...] | None = None) -> Array:
+        """For its writer."""
+        return np.ndarray(shape, dtype, self.mapping, HEADER + offset, strides)  # type: ignore[arg-type, unused-ignore]
 
     def new_lease(self, over: Mapping | None = None) -> Lease:
         """Its bytes in one of its mappings, with no effect on its flags."""
-        mapping = self.mapping if over is None else over
-        lease = Lease(self.capacity, _BYTE, mapping, mapping.start + HEADER)
+        mapping: Any = self.mapping if over is None else over
+        lease = Lease(self.capacity, _BYTE, mapping, HEADER)
         lease.slot, self.lease = self, weakref.ref(lease)
         return lease
 
     def return_after(self, thing: object, reader: int | None = None) -> None:
         """Give it back when `thing` dies, which is after every read of the message, and any setting of EXPORTED."""
-        if reader not in self._callbacks:
-            ours = {os.getpid(): (self.flags, RETURNED, 1) if reader is None else (self.flags, _LEASED + 2 * reader, 0)}
-            # A child that C code has forked runs this too, for a view that its parent may still have.
-            changes = map(ours.get, iter(os.getpid, None), itertools.repeat((self.flags, EXPORTED, 1)))
-            change = functools.partial(next, itertools.starmap(operator.setitem, changes))
-            self._callbacks[reader] = ordering.after_fence(change)
+        flag, value = (RETURNED, 1) if reader is None else (_LEASED + 2 * reader, 0)
         # A fork that has looked at the slots already must be over before the user gets this lease.
-        with process.guard:
-            self.returner = weakref.ref(thing, self._callbacks[reader])
+        with process.guard():
+            self.returner = weakref.ref(thing, core.Returner(self.mapping, flag, value, EXPORTED))
 
     def set_leased(self, reader: int, is_leased: bool) -> None:
         self.flags[_LEASED + 2 * reader] = is_leased
 
     def count_lending(self, reader: int, change: int) -> None:
-        with process.guard:
+        with process.guard():
             self.times_lent += change
             self.flags[_LENT + 2 * reader] = self.times_lent > 0
 

@@ -10,8 +10,9 @@ import weakref
 
 from shmarray._client import Mapping, Store, attachment
 from shmarray._client.backings import shared_memory
+from shmarray._core import core
 from shmarray._errors import StoreFullError
-from shmarray._os import memory, native, ordering, process
+from shmarray._os import memory, native, process
 from shmarray._os.weak import WeakTable
 from shmarray._store import holds
 from shmarray._transport.ring import Ring
@@ -68,7 +69,7 @@ class Pool:
 
     def _take_if_free(self, slot: Slot, passed: int) -> bool:
         """Take it out of the pool, and give back what its last message had borrowed."""
-        ordering.fence()
+        core.fence()
         if (position := slot.position) >= passed or slot.is_flagged():
             return False
         try:
@@ -139,7 +140,7 @@ class Mapped:
         if (slot := self._slots.get(segment)) is None:
             slot = Slot(attachment.on_host.by_id(self._store, segment, "r+", through_hold=True))
             slot.since = time.monotonic()
-            with process.guard:
+            with process.guard():
                 self._drop_useless()
                 slot = self._slots.setdefault(segment, slot)
                 process.current[SlotCaches].watch(self)
@@ -184,7 +185,7 @@ class SlotCaches(process.State):
         self._has_thread = False
 
     def watch(self, cache: Pool | Mapped) -> None:
-        with process.guard:
+        with process.guard():
             self._watched[id(cache)] = cache
             if not self._has_thread:
                 # Without a thread, as at exit, the slots stay until the stream is dropped.
@@ -209,7 +210,7 @@ class SlotCaches(process.State):
     def _expire(self) -> bool:
         # Unmapped after the guard is released, since that may take long.
         dropped = []
-        with process.guard:
+        with process.guard():
             for cache in self._watched.values():
                 dropped += cache.expire(time.monotonic() - _IDLE_SECONDS)
                 # In this order, since a writer adds a slot and then looks at `is_watched`.

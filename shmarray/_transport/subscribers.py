@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 
 from shmarray._arrays.growing import Growing
+from shmarray._core import core
 from shmarray._errors import StoreFullError
-from shmarray._os import File, locks
 from shmarray._transport.bells import Bell
 from shmarray._transport.slots import MOST_READERS
 
@@ -23,7 +23,7 @@ class Subscribers:
         # By pid and reader: those whose end a thread waits for.
         self._watched: set[tuple[int, int]] = set()
 
-    def add(self, start: Callable[[int], None]) -> tuple[int, File]:
+    def add(self, start: Callable[[int], None]) -> tuple[int, core.Handle]:
         """A reader, whose cursor `start` sets, and the file whose locks show that it lives."""
         for reader in range(MOST_READERS):
             if (file := self._locks.try_to_hold(_RESERVED + reader)) is not None:
@@ -31,9 +31,9 @@ class Subscribers:
         else:
             raise StoreFullError(f"this Topic has {MOST_READERS} subscribers already, which is the limit")
         try:
-            self._mapping[self._marks : self._marks + reader + 1] = b"\1" * (reader + 1)
+            self._mapping.write(self._marks, b"\1" * (reader + 1))
             start(reader)
-            locks.wait_for_lock(file.fileno(), locks.EXCLUSIVE, 1 + _STARTED + reader)
+            core.wait_for_lock(file.fileno(), core.EXCLUSIVE, 1 + _STARTED + reader)
             return reader, file
         except BaseException:
             file.close()
@@ -77,5 +77,5 @@ class Subscribers:
             raise
 
     def _used(self) -> list[int]:
-        count = self._mapping.find(b"\0", self._marks, self._marks + MOST_READERS) - self._marks
+        count = self._mapping.read(self._marks, MOST_READERS).find(0)
         return self._cursors[: count if count >= 0 else MOST_READERS].tolist()

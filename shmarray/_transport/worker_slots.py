@@ -13,8 +13,9 @@ import multiprocessing
 
 from shmarray._arrays import Array
 from shmarray._client import Store, attachment
+from shmarray._core import core
 from shmarray._gpu import interface as gpu
-from shmarray._os import ordering, process
+from shmarray._os import process
 from shmarray._os.weak import WeakTable
 from shmarray._transport import slots
 from shmarray._transport.slots import EXPORTED, RECEIVED, RETURNED, Lease, Slot
@@ -41,7 +42,7 @@ class Pool:
         self._batch = 0
 
     def take(self, size: int) -> Lease:
-        with process.guard:
+        with process.guard():
             fitting = self._free_slots(size)
             # The one used last is likeliest to be in the cache, and the others can then be let go.
             slot = min(fitting, key=lambda slot: (slot.capacity, -slot.since)) if fitting else self._add(size)
@@ -71,7 +72,7 @@ class Pool:
 
     def _is_free(self, slot: Slot) -> bool:
         is_back = not slot.is_out or slot.flags[RETURNED] > 0
-        ordering.fence()
+        core.fence()
         return is_back and not slot.flags[EXPORTED] and not slot.is_leased
 
     def _is_spent(self, slot: Slot) -> bool:
@@ -123,7 +124,7 @@ def _mapped_slots() -> list[Slot]:
 
 
 def _return_after_queued_work() -> None:
-    with process.guard:
+    with process.guard():
         mapped, delays = _mapped_slots(), []
         late = sum(slot.delay is None and slot.returner is not None and slot.returner() is not None for slot in mapped)
         for slot in filter(lambda slot: slot.delay is not None and not slot.is_leased, mapped):

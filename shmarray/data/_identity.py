@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmarray._arrays import OnGpu
+from shmarray._core import core
 from shmarray._interop import adapters
 from shmarray._interop.adapter import OTHER, pickles_like
 from shmarray._pickling import culprits, packing
@@ -220,7 +221,7 @@ class _Walk:
             return [dict(obj)]
         if kind is weakref.ref:
             return [obj()]
-        if kind is memoryview or kind is mmap.mmap:
+        if kind in (memoryview, mmap.mmap, core.Mapping):
             return [np.asarray(memoryview(obj))]
         if issubclass(kind, Wrapper):
             return [obj._identity()]

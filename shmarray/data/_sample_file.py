@@ -21,9 +21,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shmarray._arrays import Array
+from shmarray._core import core
 from shmarray._errors import FormatError, MismatchError
 from shmarray._os import File, drafts, memory
-from shmarray._os.files import NO_ROOM, Open, open_handle, write_all
+from shmarray._os.files import NO_ROOM, Open, write_all
 from shmarray._pickling import records
 from shmarray._pickling.packing import ALIGNMENT
 
@@ -111,7 +112,7 @@ class SampleFile:
         self, indices: Sequence[int], allocate: Callable[[int], Array]
     ) -> tuple[Array, list[int], list[int]] | None:
         try:
-            file = open_handle(self._path, os.O_RDONLY, os.open)
+            file = core.open_handle(os.fsencode(self._path), os.O_RDONLY)
         except OSError as error:
             if error.errno not in _UNUSABLE:
                 raise

@@ -22,8 +22,9 @@ from shmarray._arrays import Array
 from shmarray._arrays.growing import Growing
 from shmarray._client import store as stores
 from shmarray._client.part_locks import Busy
+from shmarray._core import core
 from shmarray._errors import MismatchError, NotFoundError, StoreFullError
-from shmarray._os import limits, ordering, procfs
+from shmarray._os import limits, procfs
 from shmarray._os.memory import round_up
 from shmarray._pickling import packing, records
 from shmarray.data import _sample_file
@@ -95,7 +96,7 @@ class Samples:
         index = self.stored[1]
         if not (stops := index[positions, _STOP]).all():
             return None
-        ordering.fence()
+        core.fence()
         return records.Found([self._heap.bytes], np.zeros(len(stops), np.intp), index[positions, _START], stops)
 
     def one(self, index: int, compute: Compute) -> Any:
@@ -153,7 +154,7 @@ class Samples:
             return _ABSENT if (data := self._file.read_one(index)) is None else records.read(data)
         if not (stop := self._index[index, _STOP]):
             return _ABSENT
-        ordering.fence()
+        core.fence()
         return records.read(self._heap.bytes[self._index[index, _START] : stop].copy())
 
     def _patience(self, index: int | None) -> Callable[[], bool]:
@@ -196,7 +197,7 @@ class Samples:
         for index, record, start in zip(indices, made, starts, strict=False):
             record.write(data := heap.bytes[start : start + record.size])
             self._index[index, _START] = start
-            ordering.fence()
+            core.fence()
             self._index[index, _STOP] = start + record.size
             stored.append(data.copy())
         return stored

@@ -1,13 +1,11 @@
 """A worker process of the NumPy loader."""
 
-import contextlib
 import enum
 import math
 import os
 import pickle
 import select
 import signal
-import socket
 import struct
 import sys
 from collections.abc import Callable
@@ -15,8 +13,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from shmarray._core import core
 from shmarray._interop import adapters
-from shmarray._os import native, process, sockets, tracking
+from shmarray._os import native, process
 from shmarray._pickling.exceptions import RemoteError
 from shmarray._transport import messages
 from shmarray.data import _random
@@ -76,20 +75,22 @@ def run(
     # Ctrl-C reaches the whole process group, and is the consumer's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Its closing is how the consumer learns of this worker's death.
-    with process.guard, connection:
-        tracking.track(channel := sockets.Socket(fileno=os.dup(connection.fileno())))
+    with connection:
+        channel = core.Handle(os.dup(connection.fileno()))
     # Whatever default timeout the program has set for sockets.
-    channel.setblocking(True)
+    os.set_blocking(channel.fileno(), True)
     messages.become_worker(store)
     native.start_thread(_leave_after_hangup, channel.fileno())
     work = _Work(fetcher, init, number, count)
-    with contextlib.closing(channel), open(channel.fileno(), "rb", closefd=False) as tasks:
+    with channel, open(channel.fileno(), "rb", closefd=False) as tasks:
         try:
             while len(header := tasks.read(TASK_HEADER.size)) == TASK_HEADER.size:
                 outcome, answer = work.do(tasks.read(TASK_HEADER.unpack(header)[0]))
                 checkpoint = work.new_checkpoint()
                 header = ANSWER_HEADER.pack(len(checkpoint) + len(answer), outcome, len(checkpoint))
-                channel.sendall(header + checkpoint + answer, socket.MSG_NOSIGNAL)
+                unsent = memoryview(header + checkpoint + answer)
+                while unsent:
+                    unsent = unsent[channel.send(unsent) :]
         except ConnectionError:
             pass
 

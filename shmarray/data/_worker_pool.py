@@ -3,13 +3,13 @@
 import _socket
 import collections
 import contextlib
+import ctypes
 import itertools
 import math
 import os
 import pickle
 import select
 import signal
-import socket
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,15 +17,14 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from shmarray._client import store as stores
+from shmarray._core import core
 from shmarray._errors import Error, NotFoundError, WaitTimeoutError
-from shmarray._os import native, process, sockets, tracking
+from shmarray._os import native, process
 from shmarray._transport import worker_slots
 from shmarray.data import _worker
 from shmarray.data._fetching import Failure, Fetcher
 from shmarray.data._progress import Step, Task
 from shmarray.data._worker import ANSWER_HEADER, GRACE_SECONDS, TASK_HEADER, Outcome, Start
-
-_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class WorkerError(Error, RuntimeError):
@@ -33,7 +32,7 @@ class WorkerError(Error, RuntimeError):
 
 
 class _Worker:
-    def __init__(self, number: int, process: Any, channel: sockets.Socket) -> None:
+    def __init__(self, number: int, process: Any, channel: core.Handle) -> None:
         self.number, self.process, self.channel = number, process, channel
         self.unsent, self.unread = bytearray(), bytearray()
         self.answers: collections.deque[tuple[int, bytes, bytearray]] = collections.deque()
@@ -53,7 +52,7 @@ class _Worker:
 
     def flush(self) -> None:
         try:
-            del self.unsent[: self.channel.send(self.unsent, _NO_SIGNAL)]
+            del self.unsent[: self.channel.send(self.unsent)]
         except BlockingIOError:
             pass
         except ConnectionError:
@@ -61,7 +60,7 @@ class _Worker:
 
     def read(self) -> None:
         try:
-            data = self.channel.recv(1 << 16)
+            data = self.channel.receive(1 << 16, [])
         except BlockingIOError:
             return
         except ConnectionError:
@@ -109,11 +108,10 @@ class WorkerPool:
         self.shut_down = weakref.finalize(self, _shut_down, self._workers, os.getpid())
         store = stores.current().path
         for number in range(count):
-            with process.guard:
+            with process.guard():
                 ends = _socket.socketpair()
-                ours, theirs = sockets.Socket(fileno=ends[0].detach()), Connection(ends[1].detach())
-                # With no other copy of this end, a worker learns of this process's death at once.
-                tracking.track(ours)
+                # With no other copy of our end, a worker learns of this process's death at once.
+                ours, theirs = core.Handle(ends[0].detach()), Connection(ends[1].detach())
             with theirs:
                 child = context.Process(
                     target=_worker.run, args=(theirs, fetcher, init, number, count, store), daemon=True
@@ -124,12 +122,12 @@ class WorkerPool:
                     ours.close()
                     self.shut_down()
                     raise
-            ours.setblocking(False)
+            os.set_blocking(ours.fileno(), False)
             self._workers.append(_Worker(number, child, ours))
 
     def is_intact(self) -> bool:
         """False if the program has closed our descriptors. Their numbers may then lead to its own files."""
-        return all(tracking.is_ours(worker.channel) for worker in self._workers)
+        return all(worker.channel.is_ours() for worker in self._workers)
 
     def epoch(
         self, tasks: Iterator[Task], starts: list[Start], first: int, prefetch: int, in_order: bool, timeout: float
@@ -194,13 +192,13 @@ def _shut_down(workers: list[_Worker], owner: int) -> None:
     if os.getpid() != owner:
         return
     for worker in list(workers):
-        if not tracking.is_ours(worker.channel):
+        if not worker.channel.is_ours():
             # Waiting for the `Process`, or freeing it, would use and close descriptors that are lost too.
-            tracking.abandon(worker.process)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(worker.process))
             _kill(worker.process)
             worker_slots.forget(worker.process)
             workers.remove(worker)
-        tracking.close(worker.channel)
+        worker.channel.close()
     deadline = time.monotonic() + 2 * GRACE_SECONDS
     while workers:
         process = workers.pop().process

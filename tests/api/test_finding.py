@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import shmarray as sa
-from tests.support import PeerError, entries, frozen, kill, kill_daemon, wait_until
+from tests import support
+from tests.support import PeerError, frozen, kill, kill_daemon, wait_until
 
 # A factory that says it has begun, and then does what the test tells it.
 BUILD = "a = sa.get_or_create('x', lambda: print((None, 'building'), flush=True) or eval(eval(input())){})"
@@ -191,7 +192,7 @@ def test_taking_a_lock_twice_in_one_thread_raises_and_keeps_it(peer):
                     pass
             with pytest.raises(PeerError, match="is taken"):
                 peer("sa.lock('x', timeout=0).__enter__()")
-    wait_until(lambda: not entries("locks"))
+    wait_until(lambda: not support.turns())
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])

@@ -1,7 +1,9 @@
 """What a client does without asking the daemon, and the races of that with what the daemon does."""
 
 import os
+import pickle
 import signal
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -9,7 +11,7 @@ import shmarray as sa
 from shmarray._client import Store
 from shmarray._store import protocol
 from shmarray._store.directory import Directory
-from tests.support import PeerError, entries, frozen, has_exited, kill, start_daemon, store_path, wait_until
+from tests.support import PeerError, entries, frozen, has_exited, kill, start_daemon, store_path, turns, wait_until
 
 
 @pytest.fixture
@@ -116,13 +118,39 @@ def test_a_name_that_is_unlinked_before_its_creator_returns_stays_away(pid, new_
     assert (array[0], sa.names()) == (7, [])
 
 
+def test_a_name_that_was_just_dropped_needs_no_request(pid, peer):
+    with frozen(pid):
+        for number in range(30):
+            assert sa.full(1, number, name="x")[0] == number
+        array = sa.full(1, 30, name="x")
+        assert peer("sa.attach('x').item()") == 30
+    assert (sa.stats().segments, sa.info("x").id, entries("pool")) == (1, sa.info(array).id, [])
+
+
+@pytest.mark.parametrize("keeper", ["a view", "a keep", "a ticket", "another value"])
+def test_a_name_that_anything_keeps_is_not_taken_over(pid, keeper):
+    keep = {
+        "a view": lambda array: array,
+        "a ticket": ForkingPickler.dumps,
+        "another value": lambda array: len(sa.share([array], name="y", keep=True)),
+    }
+    kept = keep.get(keeper, len)(sa.full(1, 1, name="x", keep=keeper == "a keep"))
+    with pytest.raises(sa.ExistsError):
+        sa.full(1, 2, name="x")
+    assert sa.attach("x")[0] == 1
+    if keeper == "a ticket":
+        pickle.loads(kept)
+    for name in sa.names():
+        sa.unlink(name, missing_ok=True)
+
+
 def test_a_new_lock_needs_no_daemon_and_excludes_others(pid, peer):
     with frozen(pid):
         (held := sa.lock("x", timeout=0)).__enter__()
     with pytest.raises(PeerError, match="is taken"):
         peer("sa.lock('x', timeout=0).__enter__()")
     held.__exit__()
-    wait_until(lambda: not entries("locks"))
+    wait_until(lambda: not turns())
 
 
 def test_the_daemon_stays_for_a_lock_that_it_never_gave_out(peer):

@@ -158,7 +158,7 @@ def test_a_child_that_c_code_forks_does_not_wait_for_the_parents_gpu_thread():
         warnings.simplefilter("ignore")
         pending.events.start()
         pending.kept[1] = None, None
-        (holder := threading.Thread(target=pending.kept_lock.acquire)).start()
+        (holder := threading.Thread(target=(holding := pending.kept_lock()).__enter__)).start()
         holder.join()
         if not (child := ctypes.PyDLL(None).fork()):
             signal.alarm(20)

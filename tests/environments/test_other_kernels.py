@@ -3,14 +3,13 @@
 import ctypes
 import os
 import sys
-import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shmarray as sa
-from shmarray._os import ordering
+from shmarray._core import core
 from tests.support import ROOT, python, require_command, run
 
 HUGE_PAGE_FILE = "/sys/kernel/mm/transparent_hugepage/hpage_pmd_size"
@@ -101,12 +100,12 @@ def test_without_proc_the_first_call_says_so():
 
 @pytest.fixture
 def at_fences(monkeypatch):
-    """Runs an action with aarch64's fence, and gives what `look` saw at each one."""
+    """Runs an action, and gives what `look` saw at each fence."""
 
     def record(action, look):
         seen = []
         with monkeypatch.context() as patch:
-            patch.setattr(ordering, "fence", lambda: (ordering.full_fence(), seen.append(look())))
+            patch.setattr(core, "fence", lambda: seen.append(look()))
             action()
         return seen
 
@@ -122,7 +121,7 @@ def first_bytes(array):
 def test_a_vector_has_a_fence_between_its_elements_and_its_length_on_both_sides(at_fences):
     vector = sa.Vector(np.uint64)
     words = first_bytes(vector.array()).view(np.uint64)
-    assert (0, 7) in at_fences(lambda: vector.append(7), lambda: (words[0], words[8]))
+    assert (0, 7) in at_fences(lambda: vector.extend([7]), lambda: (words[0], words[8]))
 
     def arrive_late():
         words[8] = 8
@@ -138,12 +137,3 @@ def test_the_cache_has_a_fence_between_a_sample_and_its_place_on_both_sides(at_f
     heap = first_bytes(header)
     seen = at_fences(lambda: (cache[0], cache[0]), lambda: (b"\7" * 8 in heap.tobytes(), bool(index[0, 1])))
     assert seen[-2:] == [(True, False), (True, True)]
-
-
-def test_a_slot_is_returned_after_a_fence_and_with_no_python_code():
-    steps, thing = [], set()
-    reference = weakref.ref(thing, ordering.after_fence(lambda: steps.append("returned")))
-    sys.setprofile(lambda frame, event, _: event == "call" and steps.append(frame.f_code.co_name))
-    del thing
-    sys.setprofile(None)
-    assert (steps, reference()) == (["<lambda>", "returned"], None)

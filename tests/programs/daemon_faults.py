@@ -17,7 +17,7 @@ import shmarrayd.main
 from tests.programs.faults import DATA, strike_at
 from tests.support import entries, stop_daemon, store_path, wait_until
 
-CHANGES = {"symlink", "rename", "unlink", "ftruncate", "pwrite", "sendmsg", "bind"}
+CHANGES = {"symlink", "rename", "unlink", "ftruncate", "pwrite", "sendmsg", "bind", "begin_change", "end_changes"}
 
 
 def start_doomed_daemon(moment, fault, tell):

@@ -16,6 +16,7 @@ import re
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -23,16 +24,17 @@ from pathlib import Path
 import numpy as np
 
 import shmarray as sa
-from tests.support import entries, wait_until
+from tests.support import entries, turns, wait_until
 
-SYSTEM_MODULES = ("posix", "fcntl", "_socket", "_io", "select")
+SYSTEM_MODULES = ("posix", "fcntl", "_socket", "_io", "select", "shmarray._core.core")
+NO_EFFECT = ("fileno", "getpid", "geteuid", "is_ours", "is_usable", "address_of", "fence", "read", "stamp")
 DATA = np.arange(20_000)
 
 
 def is_system_call(function):
     owner = getattr(function, "__objclass__", type(function.__self__))
     modules = {function.__module__, *(kind.__module__ for kind in owner.__mro__)}
-    return not modules.isdisjoint(SYSTEM_MODULES) and function.__name__ not in ("fileno", "getpid", "geteuid")
+    return not modules.isdisjoint(SYSTEM_MODULES) and function.__name__ not in NO_EFFECT
 
 
 def strike_at(moment, fault, package="shmarray", only=is_system_call):
@@ -58,8 +60,14 @@ def strike_at(moment, fault, package="shmarray", only=is_system_call):
     return struck
 
 
+def disarm():
+    sys.setprofile(None)
+
+
 class Role:
     """`act` runs in the victim. `bystand` must pass while it is stopped or dead, `check` once it is out of the way."""
+
+    others_turns = 0
 
     def prepare(self):
         pass
@@ -96,6 +104,29 @@ class SmallCreator(Role):
     def check(self):
         super().check()
         wait_until(lambda: not any(entry.startswith("new-") for entry in entries("pool")))
+
+
+class NameHeir(SmallCreator):
+    """It takes over the name that it has just dropped."""
+
+    def act(self):
+        sa.zeros(1)
+        for _ in range(2):
+            with contextlib.suppress(sa.ExistsError):
+                sa.share(DATA[:9], name="small")
+
+    def bystand(self):
+        super().bystand()
+        ours = sa.share(DATA[:9], name="small", replace=True)
+        self.kept = ours, sa.info(ours).id
+
+    def check(self):
+        # A victim that was stopped must not have taken the name from a value that lives.
+        if kept := vars(self).pop("kept", None):
+            assert sa.info("small").id == kept[1]
+        del kept
+        super().check()
+        wait_until(lambda: not any(entry.startswith("link-") for entry in entries("pool")))
 
 
 class Attacher(Role):
@@ -167,6 +198,32 @@ class LockOwner(Role):
         super().check()
 
 
+class LockWaiter(LockOwner):
+    """It waits behind an owner and gives up."""
+
+    # One for the name, and one for the memory.
+    others_turns = 2
+
+    def prepare(self):
+        super().prepare()
+        self.held = sa.lock("x")
+        self.holder = ThreadPoolExecutor(1)
+        self.holder.submit(self.held.__enter__).result()
+
+    def act(self):
+        with contextlib.suppress(sa.WaitTimeoutError), sa.lock("x", timeout=0.002):
+            raise AssertionError("the lock has two owners")
+
+    def bystand(self):
+        with sa.lock("another", timeout=0):
+            super().bystand()
+
+    def check(self):
+        self.held.__exit__()
+        self.holder.shutdown()
+        super().check()
+
+
 class Packer(Role):
     def act(self):
         part = sa.share(DATA, name="x")
@@ -195,6 +252,24 @@ class Appender(Role):
         self.act()
         self.bystand()
         sa.unlink("vectors")
+        super().check()
+
+
+class RowAppender(Role):
+    def prepare(self):
+        self.rows = sa.Vector((DATA.dtype, (9,)))
+
+    def act(self):
+        for _ in range(2):
+            self.rows.append(DATA[:9])
+
+    def bystand(self):
+        assert len(self.rows) <= 4 and (self.rows.array() == DATA[:9]).all()
+
+    def check(self):
+        self.act()
+        self.bystand()
+        del self.rows
         super().check()
 
 
@@ -460,8 +535,8 @@ def interrupt(role, moment):
         assert not struck, "the interrupt was swallowed"
     except KeyboardInterrupt:
         # With the traceback still kept, as a notebook keeps it.
-        assert not exclusive_locks()
-    sys.setprofile(None)
+        assert not exclusive_locks() and turns() <= role.others_turns
+    disarm()
     role.bystand()
     return bool(struck)
 
@@ -484,8 +559,8 @@ def handle_signal(role, moment):
     signal.signal(signal.SIGUSR1, handler)
     struck = strike_at(moment, "Handler")
     role.act()
-    sys.setprofile(None)
-    assert handled == struck
+    disarm()
+    assert handled == [True] * bool(struck)
     return bool(struck)
 
 
@@ -524,7 +599,7 @@ def main(role, fault):
             print(f"at moment {moment}", file=sys.stderr)
             raise
         if not struck:
-            wait_until(lambda: not entries("locks"))
+            wait_until(lambda: not turns())
             return moment
 
 

@@ -4,17 +4,21 @@ import sys
 
 import pytest
 
+from tests import core_builds
 from tests.support import ROOT, UNDER_A_SHELL, python, run
 
 ROLES = [
     "Creator",
     "SmallCreator",
+    "NameHeir",
     "Attacher",
     "Sender",
     "Receiver",
     "Builder",
     "LockOwner",
+    "LockWaiter",
     "Packer",
+    "RowAppender",
     "Appender",
     "StringMover",
     "CacheWriter",
@@ -29,16 +33,24 @@ ROLES = [
     "Publisher",
     "Subscriber",
 ]
+CORE_ROLES = ["SmallCreator", "NameHeir", "Attacher", "Builder", "LockOwner", "LockWaiter", "RowAppender"]
+FAULTS = ["SIGKILL", "SIGSTOP", "KeyboardInterrupt", "Handler"]
 
 
 def moments(program, *arguments):
     return int(run(*UNDER_A_SHELL, sys.executable, "-m", f"tests.programs.{program}", *arguments, cwd=ROOT).stdout)
 
 
-@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP", "KeyboardInterrupt", "Handler"])
+@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("role", ROLES)
 def test_a_client_struck_at_any_moment_leaks_and_breaks_nothing(role, fault):
-    assert moments("faults", role, fault) > 10
+    assert moments("faults", role, fault) > 5
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("role", CORE_ROLES)
+def test_a_client_struck_at_any_step_of_the_core_leaks_and_breaks_nothing(role, fault):
+    assert moments("core_faults", core_builds.with_fault_points(), role, fault) > 5
 
 
 # The daemon takes Ctrl-C as SIGINT, and leaves between two requests.

@@ -1,11 +1,7 @@
 """Ctrl-C, signal handlers and forks that come in the middle of a call."""
 
-import ast
-import dis
-import re
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -94,13 +90,13 @@ def test_a_signal_handler_that_would_wait_for_its_own_thread_raises():
                 print(error)
 
         def strike(frame, event, function):
-            if event == "call" and frame.f_code.co_name == "_append_number":
+            if event == "call" and frame.f_code.co_name == "_grow_by":
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGUSR1)
 
         signal.signal(signal.SIGUSR1, handler)
         sys.setprofile(strike)
-        vector.append(1)
+        vector.extend([1])
         print(vector.array().tolist())
     """)
     assert printed.endswith("would never end\n[0, 1]")
@@ -137,7 +133,7 @@ def test_a_batch_that_one_thread_receives_as_another_forks_is_never_overwritten(
 
         def pause_under_the_guard(frame, event, function):
             # Where the receiver records its new batch, which it does in a section that no fork may enter.
-            if (event, frame.f_code.co_name, frame.f_back.f_code.co_name) == ("return", "__enter__", "return_after"):
+            if (event, frame.f_code.co_name) == ("c_call", "return_after"):
                 sys.setprofile(None)
                 inside.set()
                 leave.wait()
@@ -187,41 +183,29 @@ def test_no_ctrl_c_leaves_other_threads_shut_out():
     assert printed == "7"
 
 
-def code_in(code):
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, type(code)):
-            yield from code_in(constant)
+def test_a_lock_is_released_where_ctrl_c_makes_python_skip_the_end_of_its_block():
+    """Since Python 3.13, the jump back of a loop that ends in an `if` lies outside the block."""
+    printed = python("""
+        import itertools, threading
+        from shmarray._os import process
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
 
+        def spin():
+            with process.guard(), sa.lock("l", timeout=0):
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                for number in itertools.count():
+                    if number < 0:
+                        break
 
-def unprotected_jumps(code):
-    """The lines at which a loop jumps back from outside the `with` or `try` that the loop is in."""
-    entries = dis.Bytecode(code).exception_entries
-
-    def is_protected(offset):
-        return any(entry.start <= offset < entry.end for entry in entries)
-
-    jumps = [each for each in dis.get_instructions(code) if each.opname == "JUMP_BACKWARD"]
-    return [jump.positions.lineno for jump in jumps if is_protected(jump.argval) and not is_protected(jump.offset)]
-
-
-def lines_with_cleanup(tree):
-    """Those inside a block whose end releases a lock or a descriptor."""
-    for node in ast.walk(tree):
-        takes_a_lock = isinstance(node, ast.With) and re.search("guard|lock", ast.unparse(node.items[0]))
-        kinds = [ast.unparse(handler.type) for handler in getattr(node, "handlers", ())]
-        if takes_a_lock or getattr(node, "finalbody", None) or "BaseException" in kinds:
-            yield from range(node.body[0].lineno, node.body[-1].end_lineno + 1)
-
-
-@pytest.mark.skipif(sys.version_info < (3, 13), reason="earlier Pythons protect every jump")
-def test_no_loop_lets_ctrl_c_skip_the_end_of_its_block():
-    """If a loop ends in an `if`, its jump back is unprotected. Move it into a function, or use `continue`."""
-    found = [
-        f"{path.name}:{line}"
-        for path in Path(sa.__file__).parent.rglob("*.py")
-        for code in code_in(compile(path.read_text(), path, "exec"))
-        for line in unprotected_jumps(code)
-        if code.co_name != "<genexpr>" and line in lines_with_cleanup(ast.parse(path.read_text()))
-    ]
-    assert found == []
+        kept = []
+        for _ in range(50):
+            try:
+                spin()
+            except KeyboardInterrupt as error:
+                kept.append(error)
+        other = threading.Thread(target=lambda: print(sa.attach("x", mode="c")[0]), daemon=True)
+        array = sa.full(1, 7, name="x")
+        other.start()
+        other.join(60)
+    """)
+    assert printed == "7"

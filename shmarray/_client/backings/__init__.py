@@ -18,7 +18,7 @@ from typing import NamedTuple
 from shmarray._client import Mapping, Mode, Store
 from shmarray._client.connection import Answer
 from shmarray._client.pages import Piece
-from shmarray._os import File
+from shmarray._core import core
 from shmarray._store import protocol
 from shmarray._store.descriptor import Descriptor
 
@@ -27,7 +27,7 @@ class Draft(NamedTuple):
     """A new segment that is held and committed, and has no name yet."""
 
     mapping: Mapping
-    file: File
+    file: core.Handle
     # Whether the client made it by itself. If not, the daemon may not yet have closed its copy of `file`.
     is_direct: bool = False
 

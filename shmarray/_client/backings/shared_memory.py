@@ -4,7 +4,6 @@ The daemon chooses between the two. Both are committed and mapped in the same wa
 a client to make the next few small segments by itself.
 """
 
-import contextlib
 import errno
 import mmap
 import os
@@ -15,10 +14,11 @@ from shmarray._client import Mapping, Mode, Store, mapping as mappings, pages
 from shmarray._client.backings import Backing, Draft
 from shmarray._client.connection import Answer, ask
 from shmarray._client.store import Stores
+from shmarray._core import core
 from shmarray._errors import StoreFullError
-from shmarray._os import File, limits, memory, process, tracking
+from shmarray._os import limits, memory, process
 from shmarray._os.files import NO_ROOM, write_all
-from shmarray._store import protocol, refcount, sizes
+from shmarray._store import protocol, sizes
 from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import DIRECT_BYTE, DRAFT
 
@@ -41,7 +41,7 @@ class SharedMemory(Backing):
             request.charge, request.reusable, request.must_last = 2 * memory.PAGE, 0, descriptor.adopts
         elif committed >= protocol.SMALLEST_REUSED:
             request.cgroup = limits.cgroup_identity()
-        elif request.size <= protocol.LARGEST_DIRECT and (draft := self._make_here(store, descriptor, trailer, pieces)):
+        elif request.size <= core.LARGEST_DIRECT and (draft := self._make_here(store, descriptor, trailer, pieces)):
             return draft
         while True:
             reply, (file,) = ask(store, request)
@@ -82,31 +82,18 @@ class SharedMemory(Backing):
         if (directory := store.directory) is None:
             return None
         store.allowance -= 1
-        segment, files = os.urandom(16).hex(), list[File]()
-        draft, entry = f"pool/{DRAFT}{segment}", f"segments/{segment}"
+        segment = os.urandom(16).hex()
         try:
-            with process.guard:
-                # Chained in C, so that no KeyboardInterrupt comes between the open and its owner.
-                files.extend(map(File, [draft], ["x+"], [True], [directory.opener]))
-                tracking.track(file := files[0])
-            refcount.hold_for_client(fd := file.fileno())
-            mapping = self.attach(store, segment, descriptor, "r+", fd, None)
-            pages.commit(file, mapping, 0, descriptor.size, pieces, 0)
-            write_all(fd, trailer, descriptor.size)
-            directory.move(draft, entry)
+            file = core.create_segment(directory.fd, segment, descriptor.size, pieces, trailer)
             # Only now: the daemon may be leaving, and would never notice the segment.
             if store.permits(DIRECT_BYTE):
-                return Draft(mapping, files.pop(), True)
-            # A daemon that has counted it by now hears of the last close only if that comes before the unlink.
-            del mapping
+                return Draft(self.attach(store, segment, descriptor, "r+", file.fileno(), None), file, True)
+            file.close()
         except OSError:
             pass
-        finally:
-            if files:
-                files[0].close()
         store.allowance = 0
-        directory.remove(draft)
-        directory.remove(entry)
+        directory.remove(f"pool/{DRAFT}{segment}")
+        directory.remove(f"segments/{segment}")
         return None
 
     def attach(
@@ -140,8 +127,7 @@ def grow(mapping: Mapping, committed: int, wanted: int) -> int:
 def shrink(mapping: Mapping, kept: int, end: int) -> None:
     """Give back the pages from `kept` to `end`, and have the daemon count only what is left."""
     # gVisor cannot give them back. The next growth then uses them.
-    with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_REMOVE, mapping.start + kept, end - kept)
+    mapping.advise(kept, end - kept, mmap.MADV_REMOVE)
     ask(mapping.store, protocol.Grow(mapping.id, kept + memory.PAGE))[1][0].close()
 
 

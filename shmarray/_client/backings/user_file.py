@@ -14,10 +14,11 @@ import msgspec
 from shmarray._client import Mapping, Mode, Store, mapping as mappings
 from shmarray._client.backings.shared_memory import SharedMemory
 from shmarray._client.connection import Answer, ask
+from shmarray._core import core
 from shmarray._errors import NotFoundError
 from shmarray._os import File, identity, memory, procfs
 from shmarray._os.drafts import sync_folder_of
-from shmarray._os.files import O_PATH, open_handle
+from shmarray._os.files import O_PATH, Open
 from shmarray._store import protocol
 from shmarray._store.descriptor import FILE, Descriptor, UserFile
 
@@ -72,11 +73,11 @@ class MappedFile(SharedMemory):
 def _map(file: File, size: int, mode: Mode, segment: int) -> Mapping:
     end = memory.round_up(size, memory.PAGE)
     mapping = mappings.map_file(file.fileno(), end + memory.PAGE, mode)
-    memory.map_over(mapping.address + end, memory.PAGE, segment, memory.COPY_ON_WRITE)
+    mapping.map_over(end, memory.PAGE, segment, False)
     return mapping
 
 
-def _open(record: UserFile, mode: Mode, sent: File | None = None) -> File:
+def _open(record: UserFile, mode: Mode, sent: Open | None = None) -> File:
     """`sent` is the file as its sender has it. Like the sender, we then see what has been written to it since."""
     path = os.fsdecode(record.path)
     try:
@@ -129,7 +130,7 @@ def keep_open(mapping: Mapping) -> bool:
     with contextlib.ExitStack() as stack:
         file = None
         with contextlib.suppress(OSError):
-            opened = stack.enter_context(open_handle(os.fsdecode(record.path), O_PATH, os.open))
+            opened = stack.enter_context(core.open_handle(record.path, O_PATH))
             file = opened if _status_at(opened.fileno(), record) else None
         reply = ask(mapping.store, protocol.KeepFile(mapping.id), enclosed=file)[0]
     # The daemon keeps it for as long as the segment has a holder.
@@ -142,7 +143,7 @@ def map_by_path(mapping: Mapping) -> None:
     record = mapping.descriptor.file
     assert record is not None
     with contextlib.suppress(OSError), _open(record, "r+") as file:
-        memory.map_over(mapping.address, memory.round_up(record.size, memory.PAGE), file.fileno(), memory.SHARED)
+        mapping.map_over(0, memory.round_up(record.size, memory.PAGE), file.fileno(), True)
 
 
 def flush(mapping: Mapping) -> None:
@@ -150,7 +151,7 @@ def flush(mapping: Mapping) -> None:
     if (record := mapping.descriptor.file) is None or record.modified is not None:
         return
     if mapping.mode == "r+":
-        mapping.flush(mapping.start, record.size)
+        mapping.flush(record.size)
     else:
         with _open(record, "r") as file:
             os.fsync(file.fileno())

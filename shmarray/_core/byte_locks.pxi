@@ -1,0 +1,85 @@
+# Open-file-description locks on single bytes. Such a lock lasts until its open file is closed and unmapped.
+
+SHARED, EXCLUSIVE, UNLOCKED = F_RDLCK, F_WRLCK, F_UNLCK
+
+
+cdef int lock_call(int fd, int command, int kind, off_t byte) noexcept nogil:
+    """The kind that the kernel reports, or -1."""
+    cdef flock request
+    memset(&request, 0, sizeof(request))
+    request.l_type, request.l_start, request.l_len = kind, byte, 1
+    cdef int failed = fcntl(fd, command, &request)
+    step()
+    return -1 if failed else request.l_type
+
+
+cpdef bint try_lock(int fd, int kind, off_t byte=0) except -1:
+    if lock_call(fd, OFD_SETLK, kind, byte) >= 0:
+        return True
+    if errno != EAGAIN and errno != EACCES:
+        checked(-1)
+    return False
+
+
+def wait_for_lock(int fd, int kind, off_t byte):
+    cdef int result
+    while True:
+        PyErr_CheckSignals()
+        with nogil:
+            result = lock_call(fd, OFD_SETLKW, kind, byte)
+        if not was_interrupted(result):
+            return
+
+
+cpdef int probe(int fd, off_t byte=0) except -1:
+    return checked(lock_call(fd, OFD_GETLK, F_WRLCK, byte))
+
+
+cpdef Handle take_idle(idle):
+    cdef Handle handle
+    try:
+        handle = <Handle?>idle.pop()
+    except IndexError:
+        return None
+    return handle if handle is not None and handle.is_ours() else None
+
+
+cdef class ShortLock:
+    cdef readonly object idle
+    cdef readonly off_t byte
+    cdef readonly dict users
+
+    def __init__(self, idle, off_t byte):
+        self.idle, self.byte, self.users = idle, byte, {}
+
+    def call(self, until, action, *arguments):
+        cdef Handle handle = take_idle(self.idle) or <Handle?>self.open()
+        try:
+            self.users[handle] = threading.get_ident()
+            if not try_lock(handle.fileno(), F_WRLCK, self.byte):
+                self.wait(handle, until)
+            result = action(*arguments)
+            try_lock(handle.fileno(), F_UNLCK, self.byte)
+        except BaseException:
+            handle.close()
+            raise
+        finally:
+            self.users.pop(handle, None)
+        self.idle.append(handle)
+        return result
+
+    def append(self, Mapping mapping not None, element):
+        cdef Py_buffer view
+        cdef bint is_added = False
+        cdef Handle handle = take_idle(self.idle)
+        if handle is None:
+            return False
+        PyObject_GetBuffer(element, &view, PyBUF_SIMPLE)
+        try:
+            if try_lock(handle.fileno(), F_WRLCK, self.byte):
+                is_added = mapping.append(view.buf, view.len)
+                try_lock(handle.fileno(), F_UNLCK, self.byte)
+        finally:
+            PyBuffer_Release(&view)
+        self.idle.append(handle)
+        return is_added

@@ -1,0 +1,206 @@
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar, final
+
+from typing_extensions import Buffer, Self, disjoint_base
+
+_T = TypeVar("_T")
+_Keys: TypeAlias = tuple[Stamp, bytes | None, bytes | None]
+
+# handles.pxi
+
+@final
+class Handle:
+    """It owns a descriptor, which is closed when it is dropped and in a forked child, and is never 0, 1 or 2."""
+
+    def __new__(cls, fd: int) -> Self: ...
+    @property
+    def closed(self) -> bool: ...
+    def fileno(self) -> int: ...
+    def is_ours(self) -> bool:
+        """Whether it is open, and its number still leads where it did."""
+    def close(self) -> None: ...
+    def send(self, data: Buffer, enclosed: Handle | None = None) -> int: ...
+    def receive(self, size: int, files: list[Handle]) -> bytes:
+        """What a socket has ready, which is empty at its end. Descriptors that come with it are added to `files`."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *error: object) -> None: ...
+
+def open_handle(path: bytes, flags: int, directory: int = ...) -> Handle: ...
+def connect_to(path: bytes) -> Handle:
+    """A non-blocking packet socket."""
+
+def let_children_inherit() -> None:
+    """For a process that runs only our code, and forks on purpose. It holds for the handles that are made later."""
+
+@final
+class Holding:
+    """For one `with`. It releases the lock even where Ctrl-C makes Python 3.13 or 3.14 skip the block's end."""
+
+    def __new__(cls, lock: Any) -> Self: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *error: object) -> None: ...
+
+# byte_locks.pxi
+
+SHARED: int
+EXCLUSIVE: int
+UNLOCKED: int
+
+def try_lock(fd: int, kind: int, byte: int = 0) -> bool: ...
+def wait_for_lock(fd: int, kind: int, byte: int) -> None: ...
+def probe(fd: int, byte: int = 0) -> int:
+    """The kind of lock that other open files have on the byte, without taking one."""
+
+def take_idle(idle: collections.deque[Handle]) -> Handle | None:
+    """None unless the last one is still ours."""
+
+@disjoint_base
+class ShortLock:
+    """Each call takes an open file to itself, from `idle` or from `open`. A subclass gives `open` and `wait`."""
+
+    def __init__(self, idle: collections.deque[Handle], byte: int) -> None: ...
+    @property
+    def idle(self) -> collections.deque[Handle]: ...
+    @property
+    def byte(self) -> int: ...
+    @property
+    def users(self) -> dict[Handle, int]:
+        """For each file that has the lock or waits for it, its thread."""
+    def call(self, until: float, action: Callable[..., _T], *arguments: Any) -> _T: ...
+    def append(self, mapping: Mapping, element: Buffer) -> bool:
+        """Add to a growing segment. False if that would have to open a file, wait, or commit memory."""
+
+# mappings.pxi
+
+@disjoint_base
+class Mapping:
+    """The start of a file. It keeps that open file, and so its locks. A range outside it is a `FormatError`."""
+
+    address: int
+    def __new__(cls, fd: int, size: int, is_shared: bool) -> Self: ...
+    def __len__(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def read(self, offset: int, size: int) -> bytes: ...
+    def write(self, offset: int, data: Buffer) -> None: ...
+    def has_byte(self, byte: int, offset: int, size: int) -> bool: ...
+    def map_over(self, offset: int, size: int, fd: int, is_shared: bool, is_writable: bool = True) -> None: ...
+    def advise(self, offset: int, size: int, advice: int) -> bool:
+        """`madvise`, and whether it worked."""
+    def flush(self, size: int) -> None: ...
+    def ring(self, offset: int) -> None:
+        """Add 1 to a 32-bit word and wake all who wait on it, in one step."""
+    def wait(self, offset: int, seen: int, seconds: float = ...) -> None:
+        """Return at once unless that word is still `seen`. It may also return early."""
+
+@final
+class Returner:
+    """A weakref callback that sets a byte after all earlier reads. After a fork it first sets `exported` to 1."""
+
+    def __new__(cls, mapping: Mapping, flag: int, value: int, exported: int) -> Self: ...
+    def __call__(self, reference: object) -> None: ...
+
+def fence() -> None:
+    """The writer needs one between the data and its flag, and the reader one between the flag and the data."""
+
+def full_fence() -> None:
+    """Also orders a write before a later read."""
+
+def address_of(array: Any) -> int: ...
+def copy_bytes(target: int, source: int, size: int) -> None: ...
+def write_to_file(fd: int, address: int, size: int, offset: int) -> None: ...
+
+# segments.pxi
+
+LARGEST_DIRECT: int
+
+def looks_live(directory: int, segment: str, fd: int) -> bool:
+    """A client's look. True is certain; False is a question for the daemon."""
+
+def hold_segment(directory: int, segment: str, through_hold: bool, found_as: bytes) -> tuple[Handle, int, bytes] | None:
+    """Look, lock and check. The held file, its size and its last bytes; or None if the daemon must be asked.
+
+    Links count only `through_hold`. `found_as` is the path of a name that has just led to it, or empty.
+    """
+
+def create_segment(
+    directory: int, segment: str, size: int, pieces: Iterable[tuple[int, int, int, object]], trailer: bytes
+) -> Handle:
+    """Fill and hold a draft, and then move it into segments/. After an error, the caller removes the draft."""
+
+def remove_if_dead(directory: int, segment: str) -> bool:
+    """For the daemon. False unless it is gone, or was small and dead, and took only its name with it."""
+
+def take_over_name(directory: int, name: bytes, segment: str, daemon_lock: int, permit: int) -> bool:
+    """Point a dead value's name at `segment`. False if the daemon must be asked."""
+
+# board.pxi
+
+BOARD_LAYOUT: int
+LARGEST_BOARD: int
+MOST_PLACES: int
+
+@final
+class Board:
+    """`file` has the locks that show who lives. `memory` is another open file, which a forked child's mapping keeps."""
+
+    def __new__(cls, file: Handle, memory: Handle, token: int) -> Self: ...
+    def is_usable(self) -> bool:
+        """False once it is closed or deleted, or this process has forked or closed its descriptors."""
+    def sweep(self) -> int:
+        """Clear the places of the dead, and count the others."""
+    def watch(self, number: int, ticket: int) -> bool:
+        """Whether a place still has that ticket. If so, the file is touched when that changes."""
+    def tickets(self) -> list[int]: ...
+    def set_closed(self, is_closed: bool) -> None: ...
+    def stamp(self, name: bytes) -> Stamp:
+        """Take it before looking at the name."""
+    def begin_change(self, name: bytes) -> None: ...
+    def end_changes(self) -> None: ...
+    def note_link(self, name: bytes) -> None: ...
+
+@final
+class Stamp:
+    """It is true for a short time, and only while its name is unchanged. A bare `Stamp()` is false."""
+
+    def __bool__(self) -> bool: ...
+
+# turns.pxi
+
+@final
+class Turn:
+    """A place in the queue of a lock, for this thread or for an asyncio task. It leaves when it is dropped."""
+
+    def __new__(cls, key: bytes, task: int = 0) -> Self: ...
+    @property
+    def closed(self) -> bool: ...
+    def join(self, board: Board) -> bool:
+        """Go to the end of the queue. False if the board has no room."""
+    def is_queued(self) -> bool:
+        """On a board that is still usable."""
+    def ahead(self) -> tuple[int, int] | None:
+        """The number and the ticket of the living place just ahead. None if it has the lock."""
+    def wait(self, seconds: float) -> bool:
+        """Whether it has got the lock. It does not notice that one who is ahead has died."""
+    def rivals_here(self, board: Board) -> bool:
+        """Whether its task, or without one this thread, has another place in the queue."""
+    def close(self) -> None: ...
+
+@disjoint_base
+class Lock:
+    """Up to two turns for one `with`. The subclass's `look_up` gives a stamp and their keys, and its `wait` waits."""
+
+    def __new__(cls, store: Any, target: Any, seconds: float, keys: _Keys | None) -> Self: ...
+    @property
+    def store(self) -> Any: ...
+    @property
+    def target(self) -> Any: ...
+    @property
+    def seconds(self) -> float: ...
+    @property
+    def keys(self) -> _Keys | None: ...
+    @property
+    def taken(self) -> None:
+        """Reading it takes the lock. Python 3.14 can raise KeyboardInterrupt after a call, but not after that."""
+    def fresh_keys(self) -> _Keys: ...
+    def __exit__(self, *error: object) -> None: ...

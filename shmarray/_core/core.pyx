@@ -1,0 +1,69 @@
+# cython: language_level=3, freethreading_compatible=True, binding=False, auto_pickle=False, cdivision=True
+# cython: embedsignature=True, embedsignature.format=clinic
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_SetFromErrnoWithFilenameObject
+from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
+from libc.errno cimport EACCES, EAGAIN, EBADF, EINTR, ENAMETOOLONG, ENOENT, ENOSPC, ETIMEDOUT, errno
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdio cimport snprintf
+from libc.string cimport memchr, memcmp, memcpy, memset, strcmp
+from posix cimport mman, unistd
+from posix.fcntl cimport (
+    AT_FDCWD, F_RDLCK, F_UNLCK, F_WRLCK, O_CLOEXEC, O_CREAT, O_EXCL, O_RDWR, fcntl, flock, openat, posix_fallocate
+)
+from posix.stat cimport S_IXUSR, fstat, futimens, struct_stat
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE
+from posix.types cimport off_t
+
+import threading
+
+from shmarray._errors import FormatError
+
+
+cdef extern from "system.h" nogil:
+    enum: OFD_GETLK, OFD_SETLK, OFD_SETLKW, MOST_ENCLOSED, F_SETSIG, F_GETSIG, F_DUPFD_CLOEXEC
+    uint64_t load(uint64_t *)
+    void store_release(uint64_t *, uint64_t)
+    void store_byte_release(char *, char)
+    uint64_t exchange(uint64_t *, uint64_t)
+    uint64_t fetch_add(uint64_t *, uint64_t)
+    uint64_t fetch_or(uint64_t *, uint64_t)
+    bint compare_and_swap(uint64_t *, uint64_t expected, uint64_t)
+    void acquire_release_fence()
+    void sequential_fence()
+    void relax()
+    void step()
+    double clock_seconds(int)
+    uint32_t *low_half(uint64_t *)
+    long futex_wait(uint32_t *, uint32_t seen, double seconds)
+    long futex_wake(uint32_t *)
+    long futex_add_and_wake(uint32_t *)
+    ssize_t send_packet(int, void *, size_t, int enclosed)
+    ssize_t receive_packet(int, void *, size_t, int *enclosed, int *count)
+
+
+cdef Py_ssize_t checked(Py_ssize_t result) except -1:
+    if result < 0:
+        PyErr_SetFromErrno(OSError)
+    return result
+
+
+cdef bint was_interrupted(Py_ssize_t result) except -1:
+    """If a signal has ended the call, run its handler, which may raise. Any other failure is raised too."""
+    if result < 0 and errno == EINTR:
+        PyErr_CheckSignals()
+        return True
+    checked(result)
+    return False
+
+
+include "handles.pxi"
+include "byte_locks.pxi"
+include "mappings.pxi"
+include "segments.pxi"
+include "board.pxi"
+include "turns.pxi"

@@ -1,0 +1,188 @@
+# The steps by which a segment is made, held and removed without a request. `_store/refcount.py` has their rules, and
+# docs/format.md the layout.
+
+cdef extern from "<stdio.h>" nogil:
+    int renameat(int, const char *, int, const char *)
+    int symlinkat(const char *, int, const char *)
+    int unlinkat(int, const char *, int)
+    int faccessat(int, const char *, int, int)
+    ssize_t readlinkat(int, const char *, char *, size_t)
+    enum: AT_EACCESS
+
+cdef enum:
+    ID_LENGTH = 32
+    LONGEST_NAME = 200
+    LONGEST_PATH = 256
+    LARGEST_SMALL = 20 << 10
+    # Enough for the footer and a bare array's descriptor.
+    TAIL = 1024
+
+LARGEST_DIRECT = LARGEST_SMALL
+
+cdef struct Footer:
+    char name[LONGEST_NAME]
+    double keep
+    double idle_since
+    char sizes[24]
+    uint32_t flags
+    uint32_t version
+    char magic[8]
+
+ctypedef char Path[LONGEST_PATH]
+
+
+cdef bint is_id(const char *text, Py_ssize_t length) noexcept:
+    """The text of a name's link could be anything."""
+    return length == ID_LENGTH and not memchr(text, b"/", ID_LENGTH)
+
+
+cdef const char *spell(Path path, const char *prefix, const char *segment) noexcept:
+    snprintf(path, LONGEST_PATH, "%s%s", prefix, segment)
+    return path
+
+
+cdef const char *spell_name(Path path, Footer *footer) noexcept:
+    """As `names.encode`."""
+    snprintf(path, LONGEST_PATH, "names/=%.200s", footer.name)
+    cdef char *letter = path + len(b"names/")
+    while letter[0]:
+        letter[0] = 1 if letter[0] == b"/" else letter[0]
+        letter += 1
+    return path
+
+
+cdef bint points_at(int directory, const char *name, const char *segment) noexcept:
+    cdef char[ID_LENGTH + 2] found
+    found[max(readlinkat(directory, name, found, ID_LENGTH + 1), 0)] = 0
+    step()
+    return not strcmp(found, segment)
+
+
+cdef bint read_footer(int fd, off_t size, Footer *footer) noexcept:
+    cdef off_t length = sizeof(Footer)
+    return unistd.pread(fd, footer, length, size - length) == length and not memcmp(footer.magic, b"SHMARRAY", 8)
+
+
+cdef bint is_live(int directory, const char *segment, int fd, bint through_hold, const char *found_as) except -1:
+    cdef struct_stat status
+    cdef Footer footer
+    cdef Path name
+    cdef int lock = probe(fd)
+    if lock != F_UNLCK:
+        return lock == F_RDLCK
+    checked(fstat(fd, &status))
+    if through_hold and status.st_nlink > 1:
+        return True
+    if not (read_footer(fd, status.st_size, &footer) and footer.keep > 0):
+        return False
+    if footer.idle_since and not clock_seconds(CLOCK_MONOTONIC) < footer.idle_since + footer.keep:
+        return False
+    return not strcmp(spell_name(name, &footer), found_as) or points_at(directory, name, segment)
+
+
+def looks_live(int directory, str segment not None, int fd):
+    return is_live(directory, segment.encode(), fd, False, b"")
+
+
+def hold_segment(int directory, str segment not None, bint through_hold, bytes found_as not None):
+    cdef Path path
+    cdef char[TAIL] tail
+    cdef bytes text = segment.encode()
+    if not is_id(text, len(text)):
+        return None
+    cdef int fd = openat(directory, spell(path, b"segments/", text), O_RDWR | O_CLOEXEC)
+    if fd < 0 and errno == ENOENT:
+        return None
+    handle = Handle(fd)
+    fd = handle.fileno()
+    if not (is_live(directory, text, fd, through_hold, found_as) and try_lock(fd, F_RDLCK)):
+        return None
+    if not (points_at(directory, found_as, text) if found_as else not faccessat(directory, path, 0, AT_EACCESS)):
+        return None
+    cdef off_t size = checked(unistd.lseek(fd, 0, unistd.SEEK_END))
+    if not size:
+        return None
+    return handle, size, tail[:checked(unistd.pread(fd, tail, TAIL, max(size - TAIL, 0)))]
+
+
+def create_segment(int directory, str segment not None, Py_ssize_t size, pieces, bytes trailer not None):
+    cdef char[LARGEST_SMALL] data
+    cdef Path draft, entry
+    cdef Py_ssize_t offset, length, total = size + len(trailer)
+    cdef uintptr_t address
+    cdef bytes text = segment.encode()
+    if not 0 <= size <= LARGEST_SMALL - len(trailer):
+        raise ValueError("it is too large to be made without the daemon")
+    memset(data, 0, size)
+    for offset, address, length, _ in pieces:
+        if not (0 <= offset and 0 <= length <= size - offset):
+            raise ValueError("a piece lies outside its segment")
+        memcpy(data + offset, <void *>address, length)
+    memcpy(data + size, <char *>trailer, len(trailer))
+    handle = Handle(openat(directory, spell(draft, b"pool/new-", text), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600))
+    try_lock(handle.fileno(), F_RDLCK)
+    if checked(unistd.pwrite(handle.fileno(), data, total, 0)) < total:
+        raise OSError(ENOSPC, "no room for a small segment")
+    step()
+    checked(renameat(directory, draft, directory, spell(entry, b"segments/", text)))
+    step()
+    return handle
+
+
+cdef off_t size_if_unkept(int fd, Footer *footer) noexcept:
+    """0 if it may have a hold or a keep, or if more than its file and its name would have to go with it."""
+    cdef struct_stat status
+    if fstat(fd, &status) or status.st_nlink != 1 or status.st_mode & S_IXUSR:
+        return 0
+    return status.st_size if read_footer(fd, status.st_size, footer) and not (footer.keep or footer.flags) else 0
+
+
+def remove_if_dead(int directory, str segment not None):
+    cdef Path path, other
+    cdef Footer footer
+    cdef bytes text = segment.encode()
+    cdef int fd = openat(directory, spell(path, b"segments/", text), O_RDWR | O_CLOEXEC)
+    if fd < 0:
+        return errno == ENOENT
+    try:
+        if not (try_lock(fd, F_WRLCK) and 0 < size_if_unkept(fd, &footer) <= LARGEST_SMALL):
+            return False
+        if footer.name[0]:
+            if not points_at(directory, spell_name(other, &footer), text):
+                spell(other, b"pool/link-", text)
+            unlinkat(directory, other, 0)
+            step()
+        return not unlinkat(directory, path, 0)
+    finally:
+        unistd.close(fd)
+
+
+def take_over_name(int directory, bytes name not None, str segment not None, int daemon_lock, off_t permit):
+    cdef Path path, link
+    cdef Footer footer
+    cdef char[ID_LENGTH + 1] old
+    cdef bytes text = segment.encode()
+    if not is_id(old, readlinkat(directory, name, old, ID_LENGTH + 1)):
+        return False
+    old[ID_LENGTH] = 0
+    cdef int fd = openat(directory, spell(path, b"segments/", old), O_RDWR | O_CLOEXEC)
+    if fd < 0:
+        return False
+    try:
+        if probe(fd) != F_UNLCK or not size_if_unkept(fd, &footer):
+            return False
+        checked(symlinkat(text, directory, spell(link, b"pool/link-", text)))
+        step()
+        if (
+            probe(daemon_lock, permit) == F_WRLCK
+            and try_lock(fd, F_WRLCK)
+            and size_if_unkept(fd, &footer)
+            and points_at(directory, name, old)
+            and not renameat(directory, link, directory, name)
+        ):
+            step()
+            return True
+        unlinkat(directory, link, 0)
+        return False
+    finally:
+        unistd.close(fd)

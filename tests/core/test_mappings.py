@@ -1,0 +1,73 @@
+import ctypes
+import os
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies as st
+
+import shmarray as sa
+from shmarray._core import core
+from shmarray._os.files import new_memfd
+
+ANY = st.integers(-(1 << 63), (1 << 63) - 1) | st.integers(-10, 5000)
+
+
+def mapped(size):
+    with new_memfd(b"test") as file:
+        file.truncate(size)
+        return core.Mapping(file.fileno(), size, True)
+
+
+@given(ANY, ANY)
+def test_a_range_is_inside_or_refused(offset, size):
+    mapping = mapped(4096)
+    calls = mapping.read, lambda *where: mapping.has_byte(1, *where), lambda *where: mapping.advise(*where, 0)
+    for call in calls:
+        if 0 <= offset <= offset + size <= 4096:
+            call(offset, size)
+        else:
+            with pytest.raises(sa.FormatError):
+                call(offset, size)
+
+
+@pytest.mark.parametrize("offset", [-4, 4096, 4094, 1])
+def test_a_word_is_inside_and_aligned_or_refused(offset):
+    for call in (mapped(4096).ring, lambda offset: mapped(4096).wait(offset, 0, 0)):
+        with pytest.raises(sa.FormatError):
+            call(offset)
+
+
+def test_a_large_one_is_aligned_and_takes_one_entry():
+    def count():
+        with open("/proc/self/maps") as maps:
+            return sum("memfd:test" in line or "---p" in line for line in maps)
+
+    before, mappings = count(), [mapped((2 << 20) + 5) for _ in range(20)]
+    assert ({mapping.address % (2 << 20) for mapping in mappings}, count() - before) == ({0}, 20)
+
+
+def test_a_slot_is_returned_with_no_python_code():
+    mapping, calls, thing = mapped(2), [], set()
+    reference = weakref.ref(thing, core.Returner(mapping, 0, 7, 1))
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
+    del thing
+    sys.setprofile(None)
+    assert (mapping.read(0, 2), calls, reference()) == (b"\7\0", [], None)
+
+
+def test_a_message_that_a_child_of_c_code_inherits_is_not_overwritten():
+    queue, (done, finish) = sa.Queue(), os.pipe()
+    queue.put(np.full(50_000, 1))
+    message = queue.get()
+    if not (child := ctypes.PyDLL(None).fork()):
+        os.read(done, 1)
+        os._exit(int((message != 1).any()))
+    del message
+    for _ in range(5):
+        queue.put(np.full(50_000, 2))
+        queue.get()
+    os.write(finish, b".")
+    assert os.waitpid(child, 0)[1] == 0
+    os.close(done), os.close(finish)
