@@ -93,4 +93,4 @@ def lock(name_or_array: object, *, timeout: float | None = None) -> "AbstractAsy
         ...         counter += 1
         >>> asyncio.run(count(sa.zeros(1)))
     """
-    return _value_lock.TaskLock(_finding.value_lock(name_or_array, timeout))
+    return _value_lock.TaskLock(_finding.lock(name_or_array, timeout=timeout))

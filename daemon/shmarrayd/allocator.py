@@ -3,12 +3,15 @@
 import functools
 import heapq
 import os
+import time
 from collections.abc import Callable
 
+from shmarray._core import core
 from shmarray._errors import StoreFullError
 from shmarray._os import limits, memory, procfs
 from shmarray._os.files import NO_ROOM, Open
 from shmarray._store import protocol, settings, sizes, trailer
+from shmarrayd.loop import Callback
 from shmarrayd.pool import SMALLEST, Pool, Spare
 from shmarrayd.reaper import Reaper
 from shmarrayd.segments import Segments
@@ -17,13 +20,17 @@ from shmarrayd.segments import Segments
 _RESERVE = 8 << 20
 _RESERVE_FROM_SMALL = 1 << 20
 _WORTH_WAITING_FOR = 32 << 20
-# A client must then ask again, and so cannot get far ahead of the daemon's freeing.
-_ALLOWANCE = 64
-_ROOM_FOR_ALLOWANCES, _SHM_FOR_ALLOWANCES = 256 << 20, 16 << 20
+_ALLOWANCE = protocol.ALLOWANCE * core.LARGEST_DIRECT
+_LEFT_BY_ALLOWANCES, _SHM_FOR_ALLOWANCES = 16 << 20, 16 << 20
 
 
 class Allocator:
-    def __init__(self, segments: Segments, pool: Pool, reaper: Reaper, can_overflow: Callable[[], bool]) -> None:
+    def __init__(
+        self, segments: Segments, pool: Pool, reaper: Reaper, can_overflow: Callable[[], bool], revoke: Callback
+    ) -> None:
+        """`revoke` stops clients from making segments by themselves, for as long as `is_revoking`."""
+        self._revoke, self._revoking_until = revoke, 0.0
+        self._allowed_until: dict[str, float] = {}
         self._segments = segments
         self._pool = pool
         self._reaper = reaper
@@ -59,10 +66,21 @@ class Allocator:
         self._segments.cgroups[segment] = request.cgroup
         return segment, file, warm
 
-    def allowance(self) -> int:
-        """It is not counted until it is used, so it is given only while there is room for that of many clients."""
-        has_room = self._segments.nbytes + self._pool.nbytes + _ROOM_FOR_ALLOWANCES <= self.capacity
-        return _ALLOWANCE if has_room and self._fits(_SHM_FOR_ALLOWANCES) else 0
+    def allow(self, maker: str) -> bool:
+        """Its segments are counted only when we hear of them. Until it runs out, room is set aside for the most."""
+        taken = self._segments.nbytes + self._pool.nbytes + self.set_aside() + _ALLOWANCE
+        if self.is_revoking() or taken + _LEFT_BY_ALLOWANCES > self.capacity or not self._fits(_SHM_FOR_ALLOWANCES):
+            return False
+        self._allowed_until[maker] = time.monotonic() + 2 * protocol.ALLOWANCE_SECONDS
+        return True
+
+    def set_aside(self) -> int:
+        now = time.monotonic()
+        self._allowed_until = {maker: until for maker, until in self._allowed_until.items() if until > now}
+        return _ALLOWANCE * len(self._allowed_until)
+
+    def is_revoking(self) -> bool:
+        return time.monotonic() < self._revoking_until
 
     def grow(self, request: protocol.Grow) -> None:
         if (more := request.charge - self._segments.charges[request.id]) > 0:
@@ -70,7 +88,10 @@ class Allocator:
         self._segments.charge(request.id, request.charge)
 
     def _admit(self, size: int, room: int | None) -> None:
-        if self._segments.nbytes + self._pool.nbytes + size > self.capacity:
+        if self._segments.nbytes + self._pool.nbytes + self.set_aside() + size > self.capacity:
+            self._revoking_until = max(self._allowed_until.values(), default=self._revoking_until)
+            self._allowed_until.clear()
+            self._revoke()
             self.make_room()
             self._measure()
         allowed = self.capacity

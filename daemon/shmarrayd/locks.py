@@ -73,7 +73,7 @@ class Locks:
         self._open()
 
     def _open(self) -> None:
-        self.board = board = boards.adopt(*self._files())
+        self.board = board = boards.adopt(self._directory.path, *self._files())
         # The last daemon may have been killed in the middle of these.
         board.set_closed(False)
         board.end_changes()

@@ -3,7 +3,6 @@
 The kernel must clear a fresh page, and that costs more than the copy into it.
 """
 
-import fcntl
 import os
 import threading
 import time
@@ -14,13 +13,13 @@ from shmarray._core import core
 from shmarray._os import limits
 from shmarray._os.files import Open
 from shmarray._store import protocol
-from shmarray._store.directory import DRAFT, POOL, Directory
+from shmarray._store.directory import DRAFT, POOL, SPARES, Directory
 from shmarrayd.loop import Loop
 
 SMALLEST = protocol.SMALLEST_REUSED
 
 _SECONDS = 0.9
-_MOST_SEGMENTS = 32
+_MOST_SEGMENTS, _MOST_SMALL = 32, 1024
 # From here on, the machine is asked whether it can spare the memory.
 _LARGE = 32 << 20
 # The last close frees a file's pages, which for this many small ones would stall every client.
@@ -42,14 +41,18 @@ class Pool:
         self._loop = loop
         self._directory = directory
         self._spares: list[Spare] = []
+        # The files in spares/ that have yet to be offered: their sizes, and by their maker their names.
+        self._small: dict[str, int] = {}
+        self._on_offer: dict[str, list[str]] = {}
         self._freeing: list[threading.Thread] = []
         self.limit = self.nbytes = 0
         for entry in directory.entries(POOL):
             directory.remove(f"pool/{entry}")
+        self._discard_small()
 
     @property
     def nbytes_in_directory(self) -> int:
-        return sum(spare.committed for spare in self._spares if spare.memory is None)
+        return sum(spare.committed for spare in self._spares if spare.memory is None) + sum(self._small.values())
 
     @property
     def descriptors(self) -> int:
@@ -68,7 +71,7 @@ class Pool:
             self._directory.move(f"segments/{segment}", spare.entry)
         else:
             self._directory.remove(f"segments/{segment}")
-        if wanted and _is_open_only_here(file):
+        if wanted and core.is_open_only_here(file.fileno()):
             core.try_lock(file.fileno(), core.UNLOCKED)
             if not overflow:
                 file.close()
@@ -79,6 +82,34 @@ class Pool:
         if wanted:
             self._directory.remove(spare.entry)
         self._free(file)
+
+    def retire_small(self, segment: str) -> bool:
+        """As `retire`, for one that a client has made by itself. False unless it has plainly died."""
+        if not (size := core.retire_if_dead(self._directory.fd, segment)):
+            return size is not None
+        if len(self._small) >= _MOST_SMALL or self.nbytes >= self.limit:
+            self._directory.remove(f"{SPARES}/{segment}")
+            return True
+        self._small[segment] = size
+        self.nbytes += size
+        self._on_offer.setdefault(segment[: protocol.MAKER_DIGITS], []).append(segment)
+        self._loop.call_within("small pool", _SECONDS, self._discard_small)
+        return True
+
+    def offer(self, maker: str) -> list[str]:
+        """Making a file costs more than all the rest. Only its maker gets it again, whose cgroup pays for its pages."""
+        spares = self._on_offer.get(maker, [])
+        offered, spares[: protocol.ALLOWANCE] = spares[: protocol.ALLOWANCE], []
+        self.nbytes -= sum(map(self._small.pop, offered))
+        return offered
+
+    def _discard_small(self) -> None:
+        """Also those that were offered and not used."""
+        for entry in self._directory.entries(SPARES):
+            self._directory.remove(f"{SPARES}/{entry}")
+        self.nbytes -= sum(self._small.values())
+        self._small.clear()
+        self._on_offer.clear()
 
     def closed(self, entry: str) -> None:
         """A client's draft that is closed while it is still here will never be a segment."""
@@ -99,6 +130,7 @@ class Pool:
         """Return all of it to the kernel, and wait until the memory is back."""
         while self._spares:
             self._discard_oldest()
+        self._discard_small()
         self.finish_freeing()
 
     def finish_freeing(self) -> None:
@@ -142,13 +174,3 @@ class Pool:
             return
         self._directory.remove(spare.entry)
         self._free(file)
-
-
-def _is_open_only_here(file: Open) -> bool:
-    """The kernel grants a write lease only if nobody else has the file open or mapped."""
-    try:
-        fcntl.fcntl(file.fileno(), fcntl.F_SETLEASE, fcntl.F_WRLCK)
-    except OSError:
-        return False
-    fcntl.fcntl(file.fileno(), fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    return True

@@ -9,11 +9,11 @@ import resource
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from shmarray._core import core
+from shmarray._core.core import DIRECT_BYTE, NAMING_BYTE
 from shmarray._errors import DaemonError, NotFoundError
 from shmarray._os.files import File, Open
 from shmarray._store import names, protocol, refcount
-from shmarray._store.directory import DIRECT_BYTE, DRAFT_LINK, NAMING_BYTE, POOL, SEGMENTS, name_path
+from shmarray._store.directory import DRAFT_LINK, POOL, SEGMENTS, name_path
 from shmarrayd import catalog, locks, overflow_memory
 from shmarrayd.allocator import Allocator
 from shmarrayd.claim import Claim
@@ -74,7 +74,7 @@ class Registry:
         self._sweep_segments()
         catalog.drop_dangling(self._segments)
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
-        self._allocator = Allocator(self._segments, self._pool, self._reaper, self._can_overflow)
+        self._allocator = Allocator(self._segments, self._pool, self._reaper, self._can_overflow, self._end_direct_work)
         self._server = Server(
             loop, claim.directory, self._waiters, self._serve, self._most_clients, self._watcher.catch_up
         )
@@ -88,8 +88,9 @@ class Registry:
             self._allocator.capacity,
         )
         while self._leaving is None:
-            self._claim.permit(DIRECT_BYTE, True)
-            self._claim.permit(NAMING_BYTE, self._watcher.has_events and not any(self._waiters.topics(_topic(""))))
+            self._claim.permit(DIRECT_BYTE, not self._allocator.is_revoking())
+            self._watcher.watch_names(is_awaited := any(self._waiters.topics(_topic(""))))
+            self._claim.permit(NAMING_BYTE, self._watcher.has_events and not is_awaited)
             if self._is_idle():
                 leave = functools.partial(self._leave_if_idle, self._locks.activity())
                 self._loop.call_within("idle", self._idle_seconds, leave)
@@ -141,7 +142,7 @@ class Registry:
 
     def _named(self, entry: bytes) -> None:
         """For one who began to wait just as a client linked the name, if that client was then killed."""
-        if self._waiters and (name := names.decode(entry)) is not None:
+        if (name := names.decode(entry)) is not None:
             self._waiters.wake(_topic(name))
 
     def _leave_if_idle(self, activity: list[int]) -> None:
@@ -191,6 +192,12 @@ class Registry:
         match request:
             case protocol.Create():
                 return self._create(request)
+            case protocol.Allow():
+                if self._watcher.has_events and self._allocator.allow(request.maker):
+                    self._claim.permit(DIRECT_BYTE, True)
+                    self._watcher.expect_arrivals()
+                    return Answer(protocol.Allowed(self._pool.offer(request.maker)))
+                return _DECLINED
             case protocol.Grow():
                 self._require(request.id)
                 self._allocator.grow(request)
@@ -252,8 +259,7 @@ class Registry:
         if segment in self._segments.memfds:
             self._watch(segment)
             self._keeping.keep(segment, Kept(self._segments.memfds[segment]))
-        is_small = request.size <= core.LARGEST_DIRECT and self._watcher.has_events
-        return Answer(protocol.Held(segment, warm, allowance=self._allocator.allowance() if is_small else 0), (file,))
+        return Answer(protocol.Held(segment, warm), (file,))
 
     def _watch(self, segment: str) -> None:
         path = overflow_memory.path_of(self._segments.memfds[segment])
@@ -267,6 +273,7 @@ class Registry:
     def _find(self, request: protocol.Find) -> Answer | Wait:
         if request.wait:
             # Before the look, so that a client which links the name after it has to tell us.
+            self._watcher.watch_names(True)
             self._claim.permit(NAMING_BYTE, False)
         while (segment := self._catalog.live(request.name)) is not None and segment != request.other_than:
             # It may have died since, and a client have taken its name.

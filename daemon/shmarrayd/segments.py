@@ -138,7 +138,7 @@ class Segments:
     def judge(self, segment: str, *, start_clock: bool = False, just_closed: bool = False) -> Judgement:
         """Find what keeps the segment, and remove it if nothing does."""
         # Most of those that clients make by themselves have died before we hear of them.
-        if just_closed and segment not in self.sizes and core.remove_if_dead(self.directory.fd, segment):
+        if just_closed and segment not in self.sizes and self._pool.retire_small(segment):
             return _DEAD
         if not self.adopt(segment):
             return _DEAD

@@ -15,6 +15,8 @@ _POLL = 0.5
 _REARM_DELAY = 0.25
 # Waking the daemon costs a client more than its attach and drop, so events are taken in batches.
 _BATCH_SECONDS = 0.02
+# After a batch in which many segments were made, so that the daemon keeps up with their maker.
+_SHORT_BATCH_SECONDS, _MANY = 0.002, 4
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,9 @@ class Watcher:
         self._urgent = urgent
         self._urgent_poll = urgent_poll
         self._inotify: inotify.Inotify | None = None
-        self._listening = False
+        self._listening, self._arrivals = False, 0
+        self._names: int | None = None
+        self._holds: int | None = None
         self._touched: dict[int, Callback] = {}
         try:
             self._inotify = events = inotify.Inotify()
@@ -52,7 +56,6 @@ class Watcher:
             self._closed = {events.watch(directory.short_path(f), mask): call for f, call in closed.items()}
             mask = inotify.DELETE | inotify.MOVED_FROM | inotify.MOVE_SELF
             self._root = events.watch(directory.short_path("."), mask)
-            self._names = events.watch(directory.short_path(NAMES), inotify.CREATE | inotify.MOVED_TO)
         except OSError as error:
             self._fall_back(error)
         self._arm_holds()
@@ -69,6 +72,21 @@ class Watcher:
                 self._closed[watch], self._touched[watch] = lambda _: closed(), touched or closed
             except OSError as error:
                 self._fall_back(error)
+
+    def watch_names(self, is_wanted: bool) -> None:
+        if self._inotify is not None and is_wanted and self._names is None:
+            try:
+                self._names = self._inotify.watch(self._directory.short_path(NAMES), inotify.CREATE | inotify.MOVED_TO)
+            except OSError as error:
+                self._fall_back(error)
+        elif self._inotify is not None and not is_wanted and self._names is not None:
+            self._inotify.unwatch(self._names)
+            self._names = None
+
+    def expect_arrivals(self) -> None:
+        self._arrivals += _MANY
+        self._loop.cancel("listen")
+        self._listen(True)
 
     def hurry(self) -> None:
         """Somebody has begun to wait for a close."""
@@ -87,7 +105,8 @@ class Watcher:
                 self._touched.pop(watch, None)
             elif watch == self._names:
                 self._named(name)
-            elif mask & inotify.MOVED_TO:
+            elif mask & inotify.MOVED_TO and watch in self._closed:
+                self._arrivals += 1
                 # Its close would make the daemon count it too, if it is still alive then.
                 if (watch, inotify.CLOSE_WRITE, name) not in events:
                     self._arrived(os.fsdecode(name))
@@ -97,7 +116,7 @@ class Watcher:
                 self._closed[watch](os.fsdecode(name))
             elif watch == self._root:
                 self._entry_removed()
-            elif mask & inotify.CREATE:
+            elif mask & inotify.CREATE and watch == self._holds:
                 # Not by IN_ONESHOT, which on an overlay file system deadlocks all of gVisor.
                 self._inotify.unwatch(watch)
                 self._loop.call_within("arm holds", _REARM_DELAY, self._arm_holds)
@@ -108,10 +127,11 @@ class Watcher:
         return True
 
     def _wake(self) -> None:
+        self.catch_up()
         if not self._urgent():
             self._listen(False)
-            self._loop.call_within("listen", _BATCH_SECONDS, lambda: self._listen(True))
-        self.catch_up()
+            pause, self._arrivals = _SHORT_BATCH_SECONDS if self._arrivals >= _MANY else _BATCH_SECONDS, 0
+            self._loop.call_within("listen", pause, lambda: self._listen(True))
 
     def _listen(self, enabled: bool) -> None:
         if self._inotify is not None and enabled != self._listening:
@@ -125,7 +145,7 @@ class Watcher:
         # It is removed again at its first event: a busy queue would otherwise wake the daemon for every ticket.
         if self._inotify is not None:
             try:
-                self._inotify.watch(self._directory.short_path(HOLDS), inotify.CREATE)
+                self._holds = self._inotify.watch(self._directory.short_path(HOLDS), inotify.CREATE)
             except OSError as error:
                 self._fall_back(error)
             self._hold_added()

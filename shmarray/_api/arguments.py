@@ -7,7 +7,7 @@ from typing import Any
 
 from shmarray._client import catalog, store as stores
 from shmarray._client.creation import UNNAMED, Naming
-from shmarray._store import names
+from shmarray._store.directory import name_path
 
 Keep = bool | timedelta
 
@@ -29,12 +29,12 @@ def naming(name: str | None, keep: Keep, replace: bool = False) -> Naming:
     is_kept = keep is not NO_KEEP and keep is not False
     if name is None and not is_kept and not replace:
         return UNNAMED
-    seconds = keep_seconds(keep)
+    seconds = keep_seconds(keep) if is_kept else 0.0
     if name is None and is_kept:
         raise ValueError("keep needs a name: without one, nobody could find or unlink what was kept")
     if name is None:
         raise ValueError("replace needs a name")
-    names.encode(name)
+    name_path(name)
     if replace and keep is NO_KEEP:
         return Naming(name, catalog.keep_of(stores.current(), name), True, inherits=True)
     return Naming(name, seconds, bool(replace))

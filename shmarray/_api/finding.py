@@ -7,8 +7,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+import numpy as np
+
 from shmarray._api import NO_KEEP, Keep, arguments
-from shmarray._client import Mode, attachment, store as stores
+from shmarray._client import Mapping, Mode, attachment, store as stores
 from shmarray._client.value_lock import ValueLock
 from shmarray._pickling import building, values
 from shmarray._store import names
@@ -118,14 +120,12 @@ def lock(name_or_array: object, *, timeout: float | None = None) -> AbstractCont
         >>> with sa.lock(counter):
         ...     counter += 1
     """
-    return value_lock(name_or_array, timeout)
-
-
-def value_lock(name_or_array: object, timeout: float | None) -> ValueLock:
     seconds = math.inf if timeout is None else arguments.timeout_seconds(timeout)
-    if isinstance(name_or_array, str):
-        if (keys := (store := stores.current()).lock_keys.get(name_or_array)) is None:
-            names.encode(name_or_array)
-        return ValueLock(store, name_or_array, seconds, keys)
-    value = values.value_of(name_or_array)
+    value: Any = name_or_array.base if type(name_or_array) is np.ndarray else None
+    if type(value) is not Mapping:
+        if isinstance(name_or_array, str):
+            if (keys := (store := stores.current()).lock_keys.get(name_or_array)) is None:
+                names.encode(name_or_array)
+            return ValueLock(store, name_or_array, seconds, keys)
+        value = values.value_of(name_or_array)
     return ValueLock(value.store, value, seconds, value.lock_keys)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from shmarray._api import arguments
 from shmarray._client import Mapping, Mode, Store, attachment, store as stores
 from shmarray._core import core
+from shmarray._core.core import WeakTable
 from shmarray._os import process
-from shmarray._os.weak import WeakTable
 from shmarray._pickling import values
 from shmarray._store import names
 from shmarray._store.directory import name_path

@@ -4,7 +4,6 @@ The segment spans all the address space that it may ever need, and only its star
 moves nothing, and every view stays valid and shared.
 """
 
-import collections
 import math
 import weakref
 from collections.abc import Callable
@@ -15,10 +14,11 @@ from shmarray._arrays import Array, layout, memories, places
 from shmarray._arrays.table import Table, describe_bytes
 from shmarray._client import Store, view_claims
 from shmarray._client.backings import shared_memory
-from shmarray._client.part_locks import PartLocks, ShortLock
+from shmarray._client.part_locks import PartLocks
+from shmarray._client.value_lock import WritersLock
 from shmarray._core import core
 from shmarray._errors import FormatError, StoreFullError
-from shmarray._os import limits, memory, process
+from shmarray._os import limits, memory
 from shmarray._store import sizes
 
 # A header of 8-byte words comes first. Each is written by one store instruction, so it is never torn.
@@ -28,24 +28,9 @@ _USED, _COMMITTED, _REUSES, _LIVE = range(4)
 # Address space is finite too: this lets a process have about two thousand.
 _LARGEST_DEFAULT_SPAN = 64 << 30
 _LARGEST_STEP = 16 << 20
-_MOST_KEPT_OPEN = 4
 _WORTH_GIVING_BACK = 1 << 20
 # So much is never given back, and a view of it needs no claim, which takes a few system calls.
 ALWAYS_KEPT = 256 << 10
-
-
-class WrittenLately(process.State):
-    """The last few that were written to keep a descriptor, to be quick."""
-
-    is_inherited = True
-
-    def __init__(self) -> None:
-        self._locks: collections.deque[weakref.ref[PartLocks]] = collections.deque()
-
-    def add(self, locks: PartLocks) -> None:
-        self._locks.append(weakref.ref(locks))
-        if len(self._locks) > _MOST_KEPT_OPEN and (oldest := self._locks.popleft()()) is not None:
-            oldest.idle.clear()
 
 
 class Growing:
@@ -60,7 +45,7 @@ class Growing:
         self.span = place.memory.descriptor.size - _HEADER
         self.mapping, self.start = place.memory, _HEADER
         self.locks = PartLocks(place.memory)
-        self.writers_lock = ShortLock(self.locks, 0)
+        self.writers_lock = WritersLock(place.memory.store, place.memory.id, math.inf, None)
         # Most of it is not committed, so it is only ever sliced.
         self.bytes = self.array((self.span,), np.dtype(np.uint8))
         self._claimed: weakref.ref[Array] | None = None
@@ -133,18 +118,11 @@ class Growing:
         return array
 
     def locked(self, part: int = 0, is_worth_waiting: Callable[[], bool] | None = None) -> core.Handle:
-        """Use it in a `with`. Part 0 is the writers' lock, which a killed owner releases."""
-        self._require_writable()
+        """Use it in a `with`. A killed owner releases it."""
+        self.require_writable()
         return self.locks.hold(part, is_worth_waiting)
 
-    def write(self, action: Callable[..., None], *arguments: object) -> None:
-        """Run `action` with part 0's lock."""
-        if not self.locks.idle:
-            self._require_writable()
-            process.current[WrittenLately].add(self.locks)
-        self.writers_lock.call(math.inf, action, *arguments)
-
-    def _require_writable(self) -> None:
+    def require_writable(self) -> None:
         if not self.writable:
             raise ValueError("it was attached read-only or copy-on-write; attach it with mode 'r+' to change it")
 

@@ -94,6 +94,18 @@ def packed_entry(
     return ArrayEntry(dtypes.encode(dtype), shape, strides, dims=dimension_names(dims, len(shape)))
 
 
+def entry_if_plain(array: Array) -> ArrayEntry | None:
+    """The table entry of a copy, if the array is of NumPy's own numbers and in C order."""
+    dtype = array.dtype
+    return _plain_entry(dtype.char, array.shape) if dtype.isbuiltin == 1 and array.flags.c_contiguous else None
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_entry(char: str, shape: tuple[int, ...]) -> ArrayEntry | None:
+    is_plain = np.dtype(char).kind in "biufc" and len(shape) <= MAX_DIMENSIONS
+    return packed_entry(shape, np.dtype(char), False) if is_plain else None
+
+
 def is_fortran(array: Array) -> bool:
     return array.flags.fnc
 

@@ -77,7 +77,7 @@ def can_collapse() -> bool:
     with new_memfd(b"probe") as file:
         file.truncate(memory.HUGE_PAGE)
         file.write(b"\0")
-        return memory.collapse(core.Mapping(file.fileno(), memory.HUGE_PAGE, True), 0)
+        return memory.collapse(core.Mapping(file.fileno(), memory.HUGE_PAGE, "r+"), 0)
 
 
 def _huge_pages() -> Finding:

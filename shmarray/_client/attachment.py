@@ -16,9 +16,9 @@ from shmarray._client.mapping import Mapping, Mappings, Mode, find
 from shmarray._core import core
 from shmarray._errors import DaemonError, Error, NotFoundError, WaitTimeoutError
 from shmarray._os import process
-from shmarray._store import names, protocol, refcount
+from shmarray._store import protocol, refcount
 from shmarray._store.descriptor import Descriptor
-from shmarray._store.directory import POOL, SEGMENTS, Directory, name_path
+from shmarray._store.directory import SEGMENTS, Directory, name_path
 
 
 def supervised(store: Store) -> Directory | None:
@@ -27,7 +27,7 @@ def supervised(store: Store) -> Directory | None:
         return store.directory
     if len(segments := directory.entries(SEGMENTS, FEW_SEGMENTS + 1)) > FEW_SEGMENTS:
         start_daemon(store)
-    elif segments or directory.entries(POOL):
+    elif segments or directory.has_dead_files():
         with contextlib.suppress(DaemonError):
             ensure_daemon(store)
     return store.directory
@@ -35,9 +35,8 @@ def supervised(store: Store) -> Directory | None:
 
 def resolve(store: Store, directory: Directory | None, name: str) -> str | None:
     """The id under `name`, live or not."""
-    if directory is None:
-        names.encode(name)
-    segment = None if directory is None else directory.resolve(name)
+    path = name_path(name)
+    segment = None if directory is None else core.resolve(directory.fd, path)
     if segment is None and store.was_deleted():
         store.reopen()
         return resolve(store, store.directory, name)
@@ -94,7 +93,7 @@ class Attacher:
         while True:
             # Before the look, since the last builder leaves after it has published.
             ahead = None if build is None else locks.ahead_of(build, store)
-            segment = resolve(store, supervised(store), name)
+            segment = (store.access and store.access.find(name_path(name))) or resolve(store, supervised(store), name)
             is_new = segment is not None and segment != other_than
             if segment and is_new and (mapping := self._without_daemon(store, segment, mode, False, name)):
                 return cycles.note(name, mapping)

@@ -14,7 +14,7 @@ from shmarray._errors import FormatError, NotFoundError
 from shmarray._os import procfs
 from shmarray._store import names, protocol, refcount, settings, trailer
 from shmarray._store.descriptor import Descriptor
-from shmarray._store.directory import POOL, SEGMENTS, Directory
+from shmarray._store.directory import SEGMENTS, Directory
 
 
 class Record(NamedTuple):
@@ -44,7 +44,7 @@ def tidied(store: Store) -> Directory | None:
         return store.directory
     if len(segments := directory.entries(SEGMENTS, FEW_SEGMENTS + 1)) > FEW_SEGMENTS:
         start_daemon(store)
-    elif directory.entries(POOL) or not all(_needs_no_daemon(directory, segment) for segment in segments):
+    elif directory.has_dead_files() or not all(_needs_no_daemon(directory, segment) for segment in segments):
         ensure_daemon(store)
     return store.directory
 

@@ -9,11 +9,10 @@ from shmarray._client import Mapping, Store, aliases, cycles
 from shmarray._client.attachment import wait_if_name_was_dropped
 from shmarray._client.backings import Draft
 from shmarray._client.connection import ask
-from shmarray._core import core
 from shmarray._errors import ExistsError, NotFoundError, StoreFullError
 from shmarray._os.files import NO_ROOM, write_all
 from shmarray._store import holds, protocol, trailer
-from shmarray._store.directory import NAMING_BYTE, Directory, name_path
+from shmarray._store.directory import Directory, name_path
 
 
 class Naming(NamedTuple):
@@ -71,9 +70,11 @@ def publish(mapping: Mapping, naming: Naming, *, is_direct: bool = False) -> boo
     name, keep, replace, inherits = naming
     if name is None:
         return True
-    is_linked = is_direct and _link_if_free(mapping, name)
+    is_linked = is_awaited = False
+    if is_direct and (access := mapping.store.access) and (board := mapping.store.usable_board()):
+        is_linked, is_awaited = access.link_name(name_path(name), mapping.id, board)
     # Somebody who has begun to wait since must get the value before we can drop it.
-    if not (is_linked and mapping.store.permits(NAMING_BYTE)):
+    if is_awaited or not is_linked:
         request = protocol.Publish(mapping.id, name, None if keep == math.inf else keep, replace, is_linked, inherits)
         try:
             reply = ask(mapping.store, request)[0]
@@ -85,24 +86,4 @@ def publish(mapping: Mapping, naming: Naming, *, is_direct: bool = False) -> boo
             return False
     aliases.release(mapping.store, name, unless=mapping.id)
     cycles.note(name, mapping)
-    return True
-
-
-def _link_if_free(mapping: Mapping, name: str) -> bool:
-    """Without a request. False if the daemon must be asked."""
-    store, path = mapping.store, name_path(name)
-    if (board := store.usable_board()) is None or (directory := store.opened()) is None:
-        return False
-    try:
-        # The store may have been deleted and made again.
-        if not ((lock := store.daemon_lock) and store.permits(NAMING_BYTE) and directory.has(f"segments/{mapping.id}")):
-            return False
-        if not (
-            directory.link_name(name, mapping.id)
-            or core.take_over_name(directory.fd, path, mapping.id, lock.fileno(), NAMING_BYTE)
-        ):
-            return False
-    except OSError:
-        return False
-    board.note_link(path)
     return True

@@ -9,8 +9,8 @@ import weakref
 
 from shmarray._client import Mapping, Store
 from shmarray._client.mapping import Mappings
+from shmarray._core.core import WeakTable
 from shmarray._os import process
-from shmarray._os.weak import WeakTable
 
 
 class NamedObjects(process.State):

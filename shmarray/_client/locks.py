@@ -13,9 +13,9 @@ from typing import Protocol
 from shmarray._client import Store
 from shmarray._client.connection import ask
 from shmarray._core import core
+from shmarray._core.core import WeakTable
 from shmarray._errors import Error, StoreFullError
 from shmarray._os import native, process
-from shmarray._os.weak import WeakTable
 from shmarray._store import protocol
 
 _SHORT_WAIT = 0.02

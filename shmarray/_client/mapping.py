@@ -14,9 +14,9 @@ from typing import Any, Literal, TypeVar
 
 from shmarray._client.store import Store
 from shmarray._core import core
+from shmarray._core.core import WeakTable
 from shmarray._errors import StoreFullError
 from shmarray._os import process, procfs
-from shmarray._os.weak import WeakTable
 from shmarray._store import sizes, trailer
 from shmarray._store.descriptor import ArrayEntry, Descriptor, decode_arrays
 
@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 class Mapping(core.Mapping):
     """On a GPU, `address` is an address there, and the one page that is mapped here only keeps the hold."""
+
+    __slots__ = ("__dict__", "descriptor", "id", "store")
 
     store: Store
     id: str
@@ -100,12 +102,15 @@ class Mappings(process.State):
         # interrupted that work, and may only read and append.
         self._is_busy = False
 
-    def add(self, mapping: Mapping) -> None:
+    def add(self, mapping: Mapping, store: Store, segment: str, descriptor: Descriptor) -> Mapping:
+        """Record which segment a new mapping is, so that `find` and `containing` give it."""
+        mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
         if len(self._unsorted) > self._clean_at:
             self._unless_busy(self._clean)
         self._unsorted.append(weakref.ref(mapping))
         if mapping.mode != "c":
             self.by_id[mapping.id, mapping.mode] = mapping
+        return mapping
 
     def all(self) -> list[Mapping]:
         return _alive([*self._unsorted, *(reference for _, reference in self._sorted)])
@@ -164,24 +169,20 @@ def find(segment: str, mode: Mode) -> Mapping | None:
     return mapping
 
 
+def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int) -> Mapping:
+    # A list of arrays that is read later must be mapped too, since the file is closed by then.
+    length = sum(descriptor.unread) if descriptor.unread else descriptor.size or 1
+    return process.current[Mappings].add(map_file(fd, length, mode), store, segment, descriptor)
+
+
 def map_file(fd: int, length: int, mode: Mode) -> Mapping:
     """Map the start of a file. The mapping then keeps the file's lock, and the descriptor may be closed."""
     try:
-        # "r" is private too, so that a library that ignores the read-only flag harms nobody.
-        mapping = Mapping(fd, length, mode == "r+")
+        return Mapping(fd, length, mode)
     except OSError as error:
         if error.errno == errno.ENOMEM:
             raise _cannot_map(length) from None
         raise
-    mapping.mode = mode
-    return mapping
-
-
-def register(mapping: Mapping, store: Store, segment: str, descriptor: Descriptor) -> Mapping:
-    """Record which segment a new mapping is, so that `find` and `Mappings.containing` give it."""
-    mapping.store, mapping.id, mapping.descriptor = store, segment, descriptor
-    process.current[Mappings].add(mapping)
-    return mapping
 
 
 def _cannot_map(length: int) -> StoreFullError:

@@ -21,7 +21,7 @@ def map_segment(name: str, mode: Mode, offset: int, end: int, what: str) -> core
             raise MismatchError(f"{name!r} has {size} bytes, and {what} at {offset} needs {end}")
         if mode == "r+" and end > offset:
             _commit(file, name, offset, end)
-        return core.Mapping(file.fileno(), end or 1, mode == "r+")
+        return core.Mapping(file.fileno(), end or 1, mode)
 
 
 def _open(name: str, mode: Mode) -> File:

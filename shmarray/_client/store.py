@@ -20,28 +20,24 @@ class Store:
         self.label = repr(os.path.basename(path).split("-", 2)[-1])
         # As of the last `daemon_runs`. None if the store does not exist.
         self.directory: Directory | None = None
+        self.access: core.Access | None = None
         self.idle_connections: list[core.Handle] = []
-        # How many small segments this process may make by itself, and until which monotonic time.
-        self.allowance, self.allowed_until = 0, 0.0
-        self.daemon_lock: core.Handle | None = None
+        # The small segments that this process may make by itself, and until which monotonic time.
+        # Each has its id, and perhaps a file in spares/.
+        self.allowance: list[tuple[str, str | None]] = []
+        self.allowed_until, self.maker = 0.0, ""
         self._board: core.Board | None = None
         # By name, what `ValueLock` has looked up.
         self.lock_keys: dict[str, Any] = {}
-        # The user who last opened it.
-        self._user: int | None = None
         # Whether the program has been told that it is another user's.
         self.has_warned = False
 
     def daemon_runs(self) -> bool:
         """If no daemon runs, this also reopens `directory`, which may be stale."""
+        if (access := self.access) is not None and access.daemon_runs():
+            return True
         self.check_descriptors()
-        lock = self.daemon_lock
-        return (lock is not None and core.probe(lock.fileno()) != core.UNLOCKED) or self.reopen()
-
-    def permits(self, byte: int) -> bool:
-        """Whether the daemon now lets clients do by themselves what that byte of its lock stands for."""
-        lock = self.daemon_lock
-        return lock is not None and core.probe(lock.fileno(), byte) == core.EXCLUSIVE
+        return self.reopen()
 
     def opened(self) -> Directory | None:
         """`directory`, which a forked child has yet to open."""
@@ -52,7 +48,7 @@ class Store:
 
     def is_foreign(self) -> bool:
         """Whether it is another user's, as it is to a worker that has dropped the privileges of its master."""
-        if self._user != os.geteuid():
+        if self.access is None or self.access.user != os.geteuid():
             try:
                 self.opened()
             except ForeignStoreError:
@@ -61,10 +57,7 @@ class Store:
 
     def check_descriptors(self) -> None:
         """Forget them if the program has forked, closed them or become another user since they were opened."""
-        directory, lock = self.directory, self.daemon_lock
-        if directory is not None and not (
-            directory.is_ours() and (lock is None or lock.is_ours()) and self._user == os.geteuid()
-        ):
+        if (access := self.access) is not None and not access.is_ours():
             process.notice_fork()
             self.forget()
 
@@ -81,7 +74,7 @@ class Store:
         return self._board
 
     def adopt_board(self, file: core.Handle, memory: core.Handle) -> None:
-        self._board = boards.adopt(file, memory)
+        self._board = boards.adopt(self.path, file, memory)
 
     def take_idle_connection(self) -> core.Handle | None:
         self.check_descriptors()
@@ -104,20 +97,20 @@ class Store:
             else:
                 presence = holds.presence_byte(procfs.pid_namespace(), os.getpid())
                 core.try_lock(lock.fileno(), core.SHARED, presence)
-            self.directory, self.daemon_lock, self._user = directory, lock, os.geteuid()
-            return lock is not None and core.probe(lock.fileno()) != core.UNLOCKED
+            self.access = access = None if directory is None else core.Access(directory.handle, lock)
+            self.directory = directory
+            return access is not None and access.daemon_runs()
 
     def was_deleted(self) -> bool:
         """Whether `directory` is stale although its daemon has not left yet."""
-        lock = self.daemon_lock
-        return lock is not None and lock.is_ours() and not os.fstat(lock.fileno()).st_nlink
+        return (access := self.access) is not None and access.was_deleted()
 
     def forget(self) -> None:
         # They close with their last reference, since another thread may be using them.
-        self.directory = self.daemon_lock = self._board = None
+        self.directory = self.access = self._board = None
         self.lock_keys.clear()
         self.idle_connections.clear()
-        self.allowance = 0
+        self.allowance, self.allowed_until, self.maker = [], 0.0, ""
 
 
 class LateFrees(Protocol):
@@ -139,13 +132,13 @@ class Stores(process.State):
 
     def __init__(self) -> None:
         self.by_path: dict[str, Store] = {}
-        self.by_settings: dict[tuple[object, object, int], Store] = {}
+        self.by_settings: dict[tuple[str | None, str | None, int], Store] = {}
         self.late_frees: LateFrees | None = None
         # Bytes that this process has asked for since it last looked at how much memory is left.
         self.unmeasured = 0
 
     def after_fork(self) -> None:
-        self.late_frees = None
+        set_late_frees(None)
         for store in known():
             store.forget()
 
@@ -161,19 +154,20 @@ def at(path: str) -> Store:
     return store
 
 
-def current() -> Store:
-    """The store that the environment selects now. Every call begins here."""
-    if (stores := process.current[Stores]).late_frees is not None:
-        stores.late_frees.drop_finished()
-    # Looked up each time, since a program may replace `os.environ` itself.
-    # The real one's own `get` would take as long as a lock does.
-    if (raw := getattr(os.environ, "_data", None)) is not None:
-        key = raw.get(b"SHMARRAY_DIR"), raw.get(b"SHMARRAY_STORE"), os.geteuid()
-    else:
-        key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
-    if (store := stores.by_settings.get(key)) is None:
-        store = stores.by_settings[key] = at(settings.store_path(*(each and os.fsdecode(each) for each in key[:2])))
+def _selected() -> Store:
+    key = os.environ.get("SHMARRAY_DIR"), os.environ.get("SHMARRAY_STORE"), os.geteuid()
+    if (store := (by_settings := process.current[Stores].by_settings).get(key)) is None:
+        store = by_settings[key] = at(settings.store_path(*key[:2]))
     return store
+
+
+# It gives the store that the environment selects now. Every call begins there.
+current = core.Selector(_selected, b"SHMARRAY_DIR", b"SHMARRAY_STORE")
+
+
+def set_late_frees(late_frees: LateFrees | None) -> None:
+    process.current[Stores].late_frees = late_frees
+    current.before = None if late_frees is None else late_frees.drop_finished
 
 
 def to_look_at() -> Store:

@@ -10,8 +10,8 @@ import math
 import time
 from collections.abc import AsyncIterator
 
+from shmarray._core.core import WeakTable
 from shmarray._os import process
-from shmarray._os.weak import WeakTable
 
 
 class Line:

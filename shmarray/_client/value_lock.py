@@ -1,5 +1,6 @@
 """The lock of a name or of a stored value."""
 
+import sys
 import time
 
 from shmarray._client import Mapping, Store, attachment, catalog, locks, mapping as mappings
@@ -51,8 +52,10 @@ class ValueLock(core.Lock):
 
     __slots__ = ()
 
-    def __enter__(self) -> None:
-        return self.taken
+    if sys.version_info >= (3, 14):
+        # It may raise KeyboardInterrupt just after an `__enter__` in C, and skip `__exit__`: CPython's bug 148874.
+        def __enter__(self) -> None:
+            return self.entered
 
     def look_up(self) -> Keys:
         return _keys_of_name(self.store, self.target) if isinstance(self.target, str) else _keys_of_value(self.target)
@@ -68,10 +71,20 @@ class ValueLock(core.Lock):
         return BusyError(f"{what} is taken; pass a `timeout` to wait for it")
 
 
+class WritersLock(ValueLock):
+    """That of a growing segment, which is not the one that `lock` gives."""
+
+    __slots__ = ()
+
+    def look_up(self) -> Keys:
+        return locks.board_of(self.store).stamp(b""), None, locks.key_of(self.target, b"writers")
+
+
 class TaskLock:
     """The same lock, for `async with`."""
 
-    def __init__(self, lock: ValueLock) -> None:
+    def __init__(self, lock: object) -> None:
+        assert isinstance(lock, ValueLock)
         self._lock = lock
 
     async def __aenter__(self) -> None:

@@ -1,5 +1,6 @@
 """`Vector`. Writers take a lock, write, and then raise the length; readers need no lock."""
 
+import contextlib
 import math
 import operator
 import struct
@@ -45,8 +46,8 @@ class Vector(Container):
 
     __module__ = "shmarray"
     __slots__ = (
-        "__dict__", "_element", "_heap", "_numbers", "_reserved", "_row", "_rows", "_size", "_slots", "_store",
-        "_string_type",
+        "__dict__", "_element", "_heap", "_is_quick", "_numbers", "_reserved", "_row", "_rows", "_size", "_slots",
+        "_store", "_string_type",
     )  # fmt: skip
 
     def __init__(
@@ -75,6 +76,7 @@ class Vector(Container):
         self._element = dtypes.decode(spelling)
         self._size = self._element.itemsize * math.prod(self._row)
         self._store = Growing(header)
+        self._is_quick = self._store.writable and self._reserved is not None
         self._heap = None if heap is None else StringHeap(heap)
         self._slots = self._store.array((self._store.span // self._size, *self._row), self._element)
         self._numbers = _Numbers.of(self._element, math.prod(self._row))
@@ -146,7 +148,13 @@ class Vector(Container):
     def __setitem__(self, index: int, value: object) -> None:
         if isinstance(index, slice):
             raise TypeError("a Vector is assigned one element at a time; for many, assign to a slice of `array()`")
-        self._store.write(self._assign, index, self._check([value]))
+        self._write(self._assign, index, self._check([value]))
+
+    def _write(self, action: Callable[..., None], *arguments: Any) -> None:
+        self._store.require_writable()
+        # The writers of 0.1 take the second lock.
+        with self._store.writers_lock, self._store.locked() if self._reserved is None else contextlib.nullcontext():
+            action(*arguments)
 
     def _assign(self, index: int, checked: Array | list[bytes]) -> None:
         position = self._position(index)
@@ -181,8 +189,8 @@ class Vector(Container):
         if type(self) is not Vector or self._heap is not None:
             return self.extend([value])
         element = self._bytes_of(value)
-        if not self._store.writers_lock.append(self._store.mapping, element):
-            self._store.write(self._grow_by, np.frombuffer(element, self._element).reshape(1, *self._row))
+        if not (self._is_quick and self._store.writers_lock.append(self._store.mapping, element)):
+            self._write(self._grow_by, np.frombuffer(element, self._element).reshape(1, *self._row))
 
     def _bytes_of(self, value: Any) -> bytes:
         """What needs no conversion is spared NumPy's, which would take most of an `append`."""
@@ -214,7 +222,7 @@ class Vector(Container):
             >>> len(v)
             3
         """
-        self._store.write(self._extend, self._check(values))
+        self._write(self._extend, self._check(values))
 
     def _extend(self, checked: Array | list[bytes]) -> None:
         if isinstance(checked, np.ndarray):
@@ -243,7 +251,7 @@ class Vector(Container):
         """
         if operator.index(size) < 0:
             raise ValueError(f"size cannot be negative: {size}")
-        self._store.write(self._resize, operator.index(size))
+        self._write(self._resize, operator.index(size))
 
     def _resize(self, size: int) -> None:
         if size > len(self):

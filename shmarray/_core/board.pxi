@@ -5,7 +5,8 @@
 # stopped process holds up only those who are behind it.
 #
 # A place names its process by a random token, and the process keeps a lock on that byte of the file. So the kernel says
-# who lives, and anybody may clear the place of one who does not.
+# who lives, and anybody may clear the place of one who does not. A mapping that no child inherits keeps that lock, so it
+# lasts even if the program closes its descriptors, and a free lock needs no system call.
 #
 # Keys are spread over columns. A column's word has its last ticket and, in the low bits, how many rows are in use.
 
@@ -44,7 +45,7 @@ cdef struct Layout:
     uint64_t is_closed
     uint64_t unused[6]
     Column columns[COLUMNS]
-    # Odd while the daemon changes a name.
+    # Odd while the daemon changes a name. A client that has linked one adds 2.
     uint64_t versions[VERSIONS]
     Place rows[MOST_ROWS][COLUMNS]
 
@@ -57,38 +58,44 @@ cdef class Board:
     cdef Handle file
     cdef Mapping mapping
     cdef Layout *shared
-    cdef uint64_t token
-    cdef struct_stat identity
+    cdef bytes path
+    cdef uint64_t token, generation
+    cdef void *sign_of_life
+    cdef off_t file_size
     # The bytes that are known to exist, so that a damaged count of rows cannot lead to a bus error.
     cdef uint64_t size
 
-    def __cinit__(self, Handle file not None, Handle memory not None, uint64_t token):
+    def __cinit__(self, bytes path not None, Handle file not None, Handle memory not None, uint64_t token):
         cdef struct_stat status
+        checked(fstat(file.fileno(), &status))
+        self.file_size = status.st_size
         checked(fstat(memory.fileno(), &status))
-        checked(fstat(file.fileno(), &self.identity))
-        self.file, self.token, self.size = file, token, status.st_size
-        self.mapping = Mapping(memory.fileno(), sizeof(Layout), True)
+        self.path, self.file, self.token, self.generation, self.size = path, file, token, generation, status.st_size
+        self.mapping = Mapping(memory.fileno(), sizeof(Layout), "r+")
         self.shared = <Layout *>self.mapping.data
         if self.size < self.end_of(FEW_ROWS) or load(&self.shared.layout) != LAYOUT:
             raise FormatError("the store's board of locks is damaged, or is of a later release")
         try_lock(file.fileno(), F_RDLCK, token)
+        self.sign_of_life = map_file(NULL, PAGE, file.fileno(), True)
+        checked(mman.madvise(self.sign_of_life, PAGE, mman.MADV_DONTFORK))
+
+    def __dealloc__(self):
+        if self.sign_of_life and self.generation == generation:
+            mman.munmap(self.sign_of_life, PAGE)
 
     cdef uint64_t end_of(self, uint64_t rows) noexcept:
         return <char *>self.shared.rows[rows] - <char *>self.shared
 
     cpdef bint is_usable(self) noexcept:
         cdef struct_stat status
-        if self.file.entry.fd < 0 or fstat(self.file.entry.fd, &status) or not status.st_nlink:
+        if not self.file.is_ours() or fstat(self.file.entry.fd, &status) or not status.st_nlink:
             return False
-        # The mapping keeps any other file from getting this inode.
-        if status.st_ino != self.identity.st_ino or status.st_dev != self.identity.st_dev:
-            return False
-        return status.st_size >= self.identity.st_size and not load(&self.shared.is_closed)
+        return status.st_size >= self.file_size and not load(&self.shared.is_closed)
 
     cdef int require_rows(self, uint64_t rows) except -1:
         cdef struct_stat status
         if self.end_of(rows) > load(&self.size):
-            checked(fstat(self.file.fileno(), &status))
+            checked(fstat(self.file.entry.fd, &status) if self.file.is_ours() else stat(self.path, &status))
             if self.end_of(rows) > <uint64_t>status.st_size:
                 raise FormatError(f"the store's board of locks is damaged: it claims {rows} rows")
             store_release(&self.size, status.st_size)
@@ -104,7 +111,7 @@ cdef class Board:
         cdef uint64_t row
         for row in range(MOST_ROWS):
             if self.end_of(row + 1) > load(&self.size):
-                if posix_fallocate(self.file.fileno(), self.end_of(row), sizeof(Place) * COLUMNS):
+                if not self.file.is_ours() or posix_fallocate(self.file.entry.fd, self.end_of(row), sizeof(Place) * COLUMNS):
                     break
                 self.require_rows(row + 1)
             if not load(&self.shared.rows[row][column].token):
@@ -118,12 +125,12 @@ cdef class Board:
         step()
         if awaited & BY_SLEEPER:
             futex_wake(low_half(&place.ticket))
-        if awaited & BY_DAEMON and self.file.is_ours():
-            futimens(self.file.entry.fd, NULL)
+        if awaited & BY_DAEMON:
+            utimensat(AT_FDCWD, self.path, NULL, 0)
         return awaited & BY_SLEEPER
 
     cdef bint clear(self, Place *place, uint64_t ticket) noexcept:
-        """A place that has our token. If the program has closed our file, another may have cleared it already."""
+        """A place that has our token."""
         if not compare_and_swap(&place.ticket, ticket, 0):
             return False
         step()
@@ -193,9 +200,6 @@ cdef class Board:
         for index in range(VERSIONS):
             if load(&self.shared.versions[index]) % 2:
                 fetch_add(&self.shared.versions[index], 1)
-
-    def note_link(self, bytes name not None):
-        fetch_add(self.version_of(name), 2)
 
 
 @cython.final

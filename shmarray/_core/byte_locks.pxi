@@ -67,19 +67,3 @@ cdef class ShortLock:
             self.users.pop(handle, None)
         self.idle.append(handle)
         return result
-
-    def append(self, Mapping mapping not None, element):
-        cdef Py_buffer view
-        cdef bint is_added = False
-        cdef Handle handle = take_idle(self.idle)
-        if handle is None:
-            return False
-        PyObject_GetBuffer(element, &view, PyBUF_SIMPLE)
-        try:
-            if try_lock(handle.fileno(), F_WRLCK, self.byte):
-                is_added = mapping.append(view.buf, view.len)
-                try_lock(handle.fileno(), F_UNLCK, self.byte)
-        finally:
-            PyBuffer_Release(&view)
-        self.idle.append(handle)
-        return is_added

@@ -1,10 +1,11 @@
 import collections
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, TypeVar, final
+from typing import Any, Generic, TypeAlias, TypeVar, final
 
 from typing_extensions import Buffer, Self, disjoint_base
 
 _T = TypeVar("_T")
+_K = TypeVar("_K")
 _Keys: TypeAlias = tuple[Stamp, bytes | None, bytes | None]
 
 # handles.pxi
@@ -68,8 +69,6 @@ class ShortLock:
     def users(self) -> dict[Handle, int]:
         """For each file that has the lock or waits for it, its thread."""
     def call(self, until: float, action: Callable[..., _T], *arguments: Any) -> _T: ...
-    def append(self, mapping: Mapping, element: Buffer) -> bool:
-        """Add to a growing segment. False if that would have to open a file, wait, or commit memory."""
 
 # mappings.pxi
 
@@ -78,7 +77,8 @@ class Mapping:
     """The start of a file. It keeps that open file, and so its locks. A range outside it is a `FormatError`."""
 
     address: int
-    def __new__(cls, fd: int, size: int, is_shared: bool) -> Self: ...
+    mode: Any
+    def __new__(cls, fd: int, size: int, mode: str) -> Self: ...
     def __len__(self) -> int: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def read(self, offset: int, size: int) -> bytes: ...
@@ -114,6 +114,12 @@ def write_to_file(fd: int, address: int, size: int, offset: int) -> None: ...
 
 LARGEST_DIRECT: int
 
+def with_footer(
+    text: bytes, offset: int, least: int, name: str | None, keep: float, table: tuple[int, int], flags: int
+) -> bytes:
+    """The trailer, of at least `least` bytes, for a descriptor's text that is to lie at `offset`."""
+
+def resolve(directory: int, name: bytes) -> str | None: ...
 def looks_live(directory: int, segment: str, fd: int) -> bool:
     """A client's look. True is certain; False is a question for the daemon."""
 
@@ -123,16 +129,11 @@ def hold_segment(directory: int, segment: str, through_hold: bool, found_as: byt
     Links count only `through_hold`. `found_as` is the path of a name that has just led to it, or empty.
     """
 
-def create_segment(
-    directory: int, segment: str, size: int, pieces: Iterable[tuple[int, int, int, object]], trailer: bytes
-) -> Handle:
-    """Fill and hold a draft, and then move it into segments/. After an error, the caller removes the draft."""
+def is_open_only_here(fd: int) -> bool:
+    """The kernel grants a write lease only if nobody else has the file open or mapped."""
 
-def remove_if_dead(directory: int, segment: str) -> bool:
-    """For the daemon. False unless it is gone, or was small and dead, and took only its name with it."""
-
-def take_over_name(directory: int, name: bytes, segment: str, daemon_lock: int, permit: int) -> bool:
-    """Point a dead value's name at `segment`. False if the daemon must be asked."""
+def retire_if_dead(directory: int, segment: str) -> int | None:
+    """For the daemon. None unless it was small and dead. Its size if it is now in spares/, and 0 if it is gone."""
 
 # board.pxi
 
@@ -144,7 +145,7 @@ MOST_PLACES: int
 class Board:
     """`file` has the locks that show who lives. `memory` is another open file, which a forked child's mapping keeps."""
 
-    def __new__(cls, file: Handle, memory: Handle, token: int) -> Self: ...
+    def __new__(cls, path: bytes, file: Handle, memory: Handle, token: int) -> Self: ...
     def is_usable(self) -> bool:
         """False once it is closed or deleted, or this process has forked or closed its descriptors."""
     def sweep(self) -> int:
@@ -157,7 +158,6 @@ class Board:
         """Take it before looking at the name."""
     def begin_change(self, name: bytes) -> None: ...
     def end_changes(self) -> None: ...
-    def note_link(self, name: bytes) -> None: ...
 
 @final
 class Stamp:
@@ -180,8 +180,8 @@ class Turn:
         """On a board that is still usable."""
     def ahead(self) -> tuple[int, int] | None:
         """The number and the ticket of the living place just ahead. None if it has the lock."""
-    def wait(self, seconds: float) -> bool:
-        """Whether it has got the lock. It does not notice that one who is ahead has died."""
+    def wait(self, seconds: float) -> None:
+        """Until it has the lock. It does not notice that one who is ahead has died."""
     def rivals_here(self, board: Board) -> bool:
         """Whether its task, or without one this thread, has another place in the queue."""
     def close(self) -> None: ...
@@ -200,7 +200,57 @@ class Lock:
     @property
     def keys(self) -> _Keys | None: ...
     @property
-    def taken(self) -> None:
-        """Reading it takes the lock. Python 3.14 can raise KeyboardInterrupt after a call, but not after that."""
+    def entered(self) -> None:
+        """Reading it is `__enter__`."""
     def fresh_keys(self) -> _Keys: ...
-    def __exit__(self, *error: object) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None: ...
+    def append(self, mapping: Mapping, element: bytes) -> bool:
+        """Add to a growing segment, under the lock. False if more of it must be committed first."""
+
+# access.pxi
+
+# The daemon has a lock on this byte while clients may make segments by themselves.
+DIRECT_BYTE: int
+# It has one on this byte while nobody waits for a name. A client may then take a free or dead name by itself.
+NAMING_BYTE: int
+
+@final
+class Access:
+    def __new__(cls, directory: Handle, lock: Handle | None) -> Self: ...
+    @property
+    def user(self) -> int: ...
+    def is_ours(self) -> bool:
+        """False if the program has forked, closed the descriptors or become another user."""
+    def daemon_runs(self) -> bool: ...
+    def was_deleted(self) -> bool: ...
+    def create(
+        self, segment: str, spare: str | None, size: int, pieces: Iterable[tuple[int, int, int, object]], trailer: bytes
+    ) -> Handle | None:
+        """A small segment, filled and held. None if the daemon must be asked."""
+    def find(self, name: bytes) -> str | None:
+        """The id under a name. None also if no daemon runs."""
+    def link_name(self, name: bytes, segment: str, board: Board) -> tuple[bool, bool]:
+        """Whether a free or dead name has been taken, and whether somebody has begun to wait for one meanwhile."""
+
+@final
+class Selector(Generic[_T]):
+    """Calls `select`, unless the user and two environment variables are as they were the last time."""
+
+    # If set, it is called first each time.
+    before: Callable[[], object] | None
+    def __new__(cls, select: Callable[[], _T], first: bytes, second: bytes) -> Self: ...
+    def __call__(self) -> _T: ...
+
+# weak_table.pxi
+
+@final
+class WeakTable(Generic[_K, _T]):
+    """It is cleaned as it grows. Threads and signal handlers need no lock."""
+
+    def get(self, key: _K) -> _T | None: ...
+    def __setitem__(self, key: _K, value: _T, /) -> None: ...
+    def discard(self, key: _K) -> None: ...
+    def values(self) -> list[_T]: ...
+    def count(self) -> int:
+        """Forget the dead, and count the others."""

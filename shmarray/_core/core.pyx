@@ -6,7 +6,7 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_FillInfo, PyBu
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_SetFromErrnoWithFilenameObject
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
-from libc.errno cimport EACCES, EAGAIN, EBADF, EINTR, ENAMETOOLONG, ENOENT, ENOSPC, ETIMEDOUT, errno
+from libc.errno cimport EACCES, EAGAIN, EBADF, EINTR, ENOENT, ETIMEDOUT, errno
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport snprintf
@@ -15,10 +15,11 @@ from posix cimport mman, unistd
 from posix.fcntl cimport (
     AT_FDCWD, F_RDLCK, F_UNLCK, F_WRLCK, O_CLOEXEC, O_CREAT, O_EXCL, O_RDWR, fcntl, flock, openat, posix_fallocate
 )
-from posix.stat cimport S_IXUSR, fstat, futimens, struct_stat
+from posix.stat cimport S_IXUSR, fstat, stat, struct_stat, utimensat
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE
 from posix.types cimport off_t
 
+import os
 import threading
 
 from shmarray._errors import FormatError
@@ -67,3 +68,5 @@ include "mappings.pxi"
 include "segments.pxi"
 include "board.pxi"
 include "turns.pxi"
+include "access.pxi"
+include "weak_table.pxi"

@@ -37,7 +37,8 @@ cdef struct Entry:
 cdef Entry entries = Entry(-1, False, &entries, &entries)
 cdef pthread_mutex_t entries_lock
 cdef bint is_marking = True
-cdef uint64_t forks = 0
+# How many forks this process and its ancestors have made, and how many of those lie between them and it.
+cdef uint64_t forks = 0, generation = 0
 
 
 cdef void before_fork() noexcept nogil:
@@ -50,6 +51,7 @@ cdef void after_fork_in_parent() noexcept nogil:
 
 
 cdef void after_fork_in_child() noexcept nogil:
+    fetch_add(&generation, 1)
     while entries.next != &entries:
         close_entry(entries.next)
     pthread_mutex_unlock(&entries_lock)

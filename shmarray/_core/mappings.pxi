@@ -36,13 +36,15 @@ cdef class Mapping:
     cdef char *data
     cdef Py_ssize_t size
     cdef public uintptr_t address
+    cdef public str mode
     cdef object __weakref__
 
-    def __cinit__(self, int fd, Py_ssize_t size, bint is_shared):
-        self.size = size
+    def __cinit__(self, int fd, Py_ssize_t size, str mode not None):
+        self.size, self.mode = size, mode
         if size >= HUGE_PAGE:
             self.data = reserve_aligned(size)
-        self.data = map_file(self.data, size, fd, is_shared)
+        # "r" is private too, so that a library that ignores the read-only flag harms nobody.
+        self.data = map_file(self.data, size, fd, mode == "r+")
         self.address = <uintptr_t>self.data
 
     def __dealloc__(self):
@@ -125,19 +127,17 @@ cdef class Returner:
     cdef char *flag
     cdef char *exported
     cdef char value
-    cdef uint64_t forks
-    cdef int pid
+    cdef uint64_t forks, generation
 
     def __cinit__(self, Mapping mapping not None, Py_ssize_t flag, char value, Py_ssize_t exported):
         self.mapping, self.flag, self.exported = mapping, mapping.at(flag, 1), mapping.at(exported, 1)
-        self.value, self.forks, self.pid = value, load(&forks), unistd.getpid()
+        self.value, self.forks, self.generation = value, load(&forks), generation
 
     def __call__(self, reference):
         if load(&forks) != self.forks:
             store_byte_release(self.exported, 1)
-            if unistd.getpid() != self.pid:
-                return
-        store_byte_release(self.flag, self.value)
+        if generation == self.generation:
+            store_byte_release(self.flag, self.value)
 
 
 def fence():

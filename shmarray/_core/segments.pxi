@@ -1,4 +1,4 @@
-# The steps by which a segment is made, held and removed without a request. `_store/refcount.py` has their rules, and
+# The steps by which a segment is filled, held and retired. `_store/refcount.py` has their rules, and
 # docs/format.md the layout.
 
 cdef extern from "<stdio.h>" nogil:
@@ -7,7 +7,7 @@ cdef extern from "<stdio.h>" nogil:
     int unlinkat(int, const char *, int)
     int faccessat(int, const char *, int, int)
     ssize_t readlinkat(int, const char *, char *, size_t)
-    enum: AT_EACCESS
+    enum: AT_EACCESS, F_SETLEASE
 
 cdef enum:
     ID_LENGTH = 32
@@ -23,7 +23,10 @@ cdef struct Footer:
     char name[LONGEST_NAME]
     double keep
     double idle_since
-    char sizes[24]
+    uint64_t table_size
+    uint32_t table_start
+    uint32_t reserved
+    uint64_t descriptor_size
     uint32_t flags
     uint32_t version
     char magic[8]
@@ -58,6 +61,20 @@ cdef bint points_at(int directory, const char *name, const char *segment) noexce
     return not strcmp(found, segment)
 
 
+def with_footer(bytes text not None, size_t offset, size_t least, str name, double keep, table, uint32_t flags):
+    cdef Footer footer
+    cdef bytes given = b"" if name is None else name.encode()
+    cdef size_t length = len(text)
+    # Aligned, so that the footer lies in one page and each write to it is whole or absent.
+    length = max(length + -(offset + length) % sizeof(Footer) + sizeof(Footer), least) - sizeof(Footer)
+    memset(&footer, 0, sizeof(footer))
+    memcpy(footer.name, <char *>given, min(len(given), LONGEST_NAME))
+    memcpy(footer.magic, b"SHMARRAY", 8)
+    footer.keep, footer.descriptor_size, footer.flags, footer.version = keep, length, flags, 1
+    footer.table_size, footer.table_start = table
+    return text.ljust(length) + (<char *>&footer)[:sizeof(footer)]
+
+
 cdef bint read_footer(int fd, off_t size, Footer *footer) noexcept:
     cdef off_t length = sizeof(Footer)
     return unistd.pread(fd, footer, length, size - length) == length and not memcmp(footer.magic, b"SHMARRAY", 8)
@@ -78,6 +95,14 @@ cdef bint is_live(int directory, const char *segment, int fd, bint through_hold,
     if footer.idle_since and not clock_seconds(CLOCK_MONOTONIC) < footer.idle_since + footer.keep:
         return False
     return not strcmp(spell_name(name, &footer), found_as) or points_at(directory, name, segment)
+
+
+cpdef str resolve(int directory, bytes name):
+    cdef char[ID_LENGTH + 1] found
+    cdef ssize_t length = readlinkat(directory, name, found, ID_LENGTH + 1)
+    if length < 0 and errno == ENOENT:
+        return None
+    return found[:checked(length)].decode("ascii", "replace")
 
 
 def looks_live(int directory, str segment not None, int fd):
@@ -105,12 +130,11 @@ def hold_segment(int directory, str segment not None, bint through_hold, bytes f
     return handle, size, tail[:checked(unistd.pread(fd, tail, TAIL, max(size - TAIL, 0)))]
 
 
-def create_segment(int directory, str segment not None, Py_ssize_t size, pieces, bytes trailer not None):
+cdef bint fill(int fd, Py_ssize_t size, pieces, bytes trailer) except -1:
+    """Write a whole small segment in one call. False if there is no room."""
     cdef char[LARGEST_SMALL] data
-    cdef Path draft, entry
     cdef Py_ssize_t offset, length, total = size + len(trailer)
     cdef uintptr_t address
-    cdef bytes text = segment.encode()
     if not 0 <= size <= LARGEST_SMALL - len(trailer):
         raise ValueError("it is too large to be made without the daemon")
     memset(data, 0, size)
@@ -119,14 +143,11 @@ def create_segment(int directory, str segment not None, Py_ssize_t size, pieces,
             raise ValueError("a piece lies outside its segment")
         memcpy(data + offset, <void *>address, length)
     memcpy(data + size, <char *>trailer, len(trailer))
-    handle = Handle(openat(directory, spell(draft, b"pool/new-", text), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600))
-    try_lock(handle.fileno(), F_RDLCK)
-    if checked(unistd.pwrite(handle.fileno(), data, total, 0)) < total:
-        raise OSError(ENOSPC, "no room for a small segment")
+    if unistd.lseek(fd, 0, unistd.SEEK_END) > total and unistd.ftruncate(fd, total):
+        return False
+    length = unistd.pwrite(fd, data, total, 0)
     step()
-    checked(renameat(directory, draft, directory, spell(entry, b"segments/", text)))
-    step()
-    return handle
+    return length == total
 
 
 cdef off_t size_if_unkept(int fd, Footer *footer) noexcept:
@@ -137,52 +158,31 @@ cdef off_t size_if_unkept(int fd, Footer *footer) noexcept:
     return status.st_size if read_footer(fd, status.st_size, footer) and not (footer.keep or footer.flags) else 0
 
 
-def remove_if_dead(int directory, str segment not None):
+cpdef bint is_open_only_here(int fd) noexcept:
+    return not fcntl(fd, F_SETLEASE, F_WRLCK) and not fcntl(fd, F_SETLEASE, F_UNLCK)
+
+
+def retire_if_dead(int directory, str segment not None):
     cdef Path path, other
     cdef Footer footer
+    cdef off_t size
     cdef bytes text = segment.encode()
     cdef int fd = openat(directory, spell(path, b"segments/", text), O_RDWR | O_CLOEXEC)
     if fd < 0:
-        return errno == ENOENT
+        return 0 if errno == ENOENT else None
     try:
-        if not (try_lock(fd, F_WRLCK) and 0 < size_if_unkept(fd, &footer) <= LARGEST_SMALL):
-            return False
+        if not (try_lock(fd, F_WRLCK) and 0 < (size := size_if_unkept(fd, &footer)) <= LARGEST_SMALL):
+            return None
         if footer.name[0]:
             if not points_at(directory, spell_name(other, &footer), text):
                 spell(other, b"pool/link-", text)
             unlinkat(directory, other, 0)
-            step()
-        return not unlinkat(directory, path, 0)
-    finally:
-        unistd.close(fd)
-
-
-def take_over_name(int directory, bytes name not None, str segment not None, int daemon_lock, off_t permit):
-    cdef Path path, link
-    cdef Footer footer
-    cdef char[ID_LENGTH + 1] old
-    cdef bytes text = segment.encode()
-    if not is_id(old, readlinkat(directory, name, old, ID_LENGTH + 1)):
-        return False
-    old[ID_LENGTH] = 0
-    cdef int fd = openat(directory, spell(path, b"segments/", old), O_RDWR | O_CLOEXEC)
-    if fd < 0:
-        return False
-    try:
-        if probe(fd) != F_UNLCK or not size_if_unkept(fd, &footer):
-            return False
-        checked(symlinkat(text, directory, spell(link, b"pool/link-", text)))
-        step()
-        if (
-            probe(daemon_lock, permit) == F_WRLCK
-            and try_lock(fd, F_WRLCK)
-            and size_if_unkept(fd, &footer)
-            and points_at(directory, name, old)
-            and not renameat(directory, link, directory, name)
-        ):
-            step()
-            return True
-        unlinkat(directory, link, 0)
-        return False
+        # It leaves segments/ first, so that nobody opens it after the proof.
+        if renameat(directory, path, directory, spell(other, b"spares/", text)):
+            return None
+        if is_open_only_here(fd):
+            return size
+        unlinkat(directory, other, 0)
+        return 0
     finally:
         unistd.close(fd)

@@ -13,6 +13,8 @@
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "an atomic that needs a lock does not work between processes");
 
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the store's formats are little-endian");
+
 /* Old C libraries lack these names. */
 enum { OFD_GETLK = 36, OFD_SETLK = 37, OFD_SETLKW = 38 };
 
@@ -56,7 +58,7 @@ static inline double clock_seconds(clockid_t clock) {
 }
 
 /* A futex is 32 bits wide. */
-#define low_half(address) ((uint32_t *)(address) + (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__))
+#define low_half(address) ((uint32_t *)(address))
 
 static inline long futex_wait(uint32_t *word, uint32_t seen, double seconds) {
     if (seconds > INT_MAX) return syscall(SYS_futex, word, 0, seen, NULL);

@@ -34,7 +34,8 @@ cdef class Turn:
         self.task, self.column = task, self.key[0] % COLUMNS
 
     cpdef bint join(self, Board board) except -1:
-        self.leave()
+        if self.place != NULL:
+            self.leave()
         cdef uint64_t thread = this_thread(), seen, ticket
         cdef uint64_t *word = &board.shared.columns[self.column].word
         cdef Py_ssize_t row = board.claim_row(self.column)
@@ -86,7 +87,7 @@ cdef class Turn:
                 return row * COLUMNS + self.column, ticket
         return None
 
-    cpdef bint wait(self, double seconds) except -1:
+    def wait(self, double seconds):
         cdef uint64_t ticket = 0
         cdef Py_ssize_t row, spins
         cdef Place *place
@@ -95,7 +96,7 @@ cdef class Turn:
         while self.place != NULL and (row := self.row_ahead(&ticket)) >= 0:
             PyErr_CheckSignals()
             if (seconds := until - clock_seconds(CLOCK_MONOTONIC)) <= 0:
-                return False
+                return
             place, spins = &board.shared.rows[row][self.column], SPINS
             with nogil:
                 while spins and load(&place.ticket) == ticket:
@@ -105,7 +106,6 @@ cdef class Turn:
                     fetch_or(&place.awaited, BY_SLEEPER)
                     step()
                     futex_wait(low_half(&place.ticket), <uint32_t>ticket, seconds)
-        return self.place != NULL and not load(&board.shared.is_closed) and board.file.entry.fd >= 0
 
     def rivals_here(self, Board board not None):
         cdef uint64_t thread = this_thread()
@@ -118,9 +118,10 @@ cdef class Turn:
         return False
 
     cdef void leave(self) noexcept:
-        cdef Place *place = <Place *><uintptr_t>exchange(<uint64_t *>&self.place, 0)
-        # In a forked child the file is closed, and the place is still the parent's.
-        if place != NULL and self.board.file.entry.fd >= 0:
+        cdef Place *place = self.place
+        self.place = NULL
+        # In a forked child the place is still the parent's.
+        if place != NULL and self.board.generation == generation:
             if self.board.clear(place, self.ticket):
                 # Or we would queue up again while the new owner is still waking, and so would everybody, for ever.
                 with nogil:
@@ -143,7 +144,7 @@ cdef class Lock:
     cdef readonly object store, target
     cdef readonly double seconds
     cdef readonly tuple keys
-    cdef Turn first, second
+    cdef tuple turns
 
     def __cinit__(self, store, target, double seconds, tuple keys):
         self.store, self.target, self.seconds, self.keys = store, target, seconds, keys
@@ -158,25 +159,23 @@ cdef class Lock:
                 self.keys = keys
         return keys
 
-    @property
-    def taken(self):
+    cdef tuple take_both(self):
         cdef Turn first = None, second = None
         cdef double until = self.seconds if self.seconds == INFINITY else clock_seconds(CLOCK_MONOTONIC) + self.seconds
         cdef tuple keys = self.fresh_keys()
         cdef Board board = (<Stamp?>keys[0]).board
-        if board is not None and not board.is_usable():
+        if board is not None and board.generation != generation:
             board = None
         try:
             if keys[1] is not None:
-                self.take(first := Turn(keys[1]), board, until)
+                self.take(first := Turn.__new__(Turn, keys[1]), board, until)
                 keys, board = self.fresh_keys(), first.board
             if keys[2] is not None:
-                self.take(second := Turn(keys[2]), board, until)
+                self.take(second := Turn.__new__(Turn, keys[2]), board, until)
         except BaseException:
-            leave_both(first, second)
+            leave_both((first, second))
             raise
-        with cython.critical_section(self):
-            self.first, self.second = first, second
+        return first, second
 
     cdef int take(self, Turn turn, Board board, double until) except -1:
         cdef uint64_t ticket = 0
@@ -184,14 +183,31 @@ cdef class Lock:
             self.wait(turn, until)
         return 0
 
-    def __exit__(self, *error):
+    def __enter__(self):
+        turns = self.take_both()
         with cython.critical_section(self):
-            first, second, self.first, self.second = self.first, self.second, None, None
-        leave_both(first, second)
+            self.turns = turns
+
+    @property
+    def entered(self):
+        Lock.__enter__(self)
+
+    def __exit__(self, kind=None, error=None, traceback=None):
+        with cython.critical_section(self):
+            turns, self.turns = self.turns, None
+        if turns is not None:
+            leave_both(turns)
+
+    def append(self, Mapping mapping not None, bytes element not None):
+        turns = self.take_both()
+        try:
+            return mapping.append(<char *>element, len(element))
+        finally:
+            leave_both(turns)
 
 
-cdef void leave_both(Turn first, Turn second) noexcept:
-    if second is not None:
-        second.leave()
-    if first is not None:
-        first.leave()
+cdef void leave_both(tuple turns) noexcept:
+    if turns[1] is not None:
+        (<Turn>turns[1]).leave()
+    if turns[0] is not None:
+        (<Turn>turns[0]).leave()

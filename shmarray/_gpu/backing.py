@@ -15,6 +15,7 @@ from shmarray._client.connection import Answer, ask
 from shmarray._client.pages import Piece
 from shmarray._errors import CudaError, NotFoundError
 from shmarray._gpu import devices, handles, release
+from shmarray._os import process
 from shmarray._os.files import write_all
 from shmarray._store import launch, protocol
 from shmarray._store.descriptor import CUDA, Descriptor
@@ -91,4 +92,4 @@ class GpuMemory(Backing):
         else:
             raise CudaError("this value's GPU memory went with the daemon's helper, which was killed; share it again")
         mapping.classic_handle, mapping.device = held.classic_handle, device
-        return mappings.register(mapping, store, segment, descriptor)
+        return process.current[mappings.Mappings].add(mapping, store, segment, descriptor)

@@ -51,7 +51,7 @@ class _Worker:
     def start(self) -> None:
         captures.watch()
         with process.guard():
-            process.current[stores.Stores].late_frees = pending
+            stores.set_late_frees(pending)
             if self.thread is None:
                 self.thread = native.start_thread(self._run)
                 # It must not be inside the driver while that shuts down.

@@ -35,5 +35,5 @@ def _mapping_keeps_lock() -> bool:
     with new_memfd(b"probe") as observer:
         with File(f"/proc/self/fd/{observer.fileno()}", "r+") as holder:
             core.try_lock(holder.fileno(), core.SHARED)
-            _mapping = core.Mapping(holder.fileno(), 1, True)
+            _mapping = core.Mapping(holder.fileno(), 1, "r+")
         return core.probe(observer.fileno()) == core.SHARED

@@ -12,7 +12,6 @@ from shmarray._core import core
 from shmarray._errors import Error, ExistsError, NotFoundError, WaitTimeoutError
 from shmarray._pickling import sharing, values
 from shmarray._store import protocol
-from shmarray._store.descriptor import ARRAY
 
 
 class Request(NamedTuple):
@@ -167,9 +166,7 @@ async def rebuilt(found: Mapping) -> Any:
     """In a thread, unless it is one array. Unpickling may take long, and attaching a part may ask the daemon."""
     from shmarray._client.async_connection import in_thread
 
-    stored = found.descriptor
-    is_quick = stored.type == ARRAY and stored.pickle is None and not stored.refers and stored.gpu is None
-    return values.rebuild(found) if is_quick else await in_thread(values.rebuild, found)
+    return values.rebuild(found) if values.is_one_array(found.descriptor) else await in_thread(values.rebuild, found)
 
 
 def _use(request: Request, found: Mapping) -> Any:

@@ -3,19 +3,25 @@
 The plan is a `Table`. `sharing` makes one from an object, and the constructors from a shape.
 """
 
+import os
+import time
 import warnings
 import weakref
 from typing import Any
 
-from shmarray._arrays import Array, places
+import numpy as np
+
+from shmarray._arrays import Array, layout, places
 from shmarray._arrays.table import Table, describe_bytes
-from shmarray._client import Mapping, Store, aliases, creation
+from shmarray._client import Mapping, Store, aliases, creation, mapping as mappings
+from shmarray._client.backings import shared_memory
 from shmarray._client.creation import Naming
+from shmarray._core import core
 from shmarray._errors import NotFoundError, PrivateCopyWarning
 from shmarray._gpu import interface as gpu
 from shmarray._pickling import packing, values
-from shmarray._store import sizes
-from shmarray._store.descriptor import Descriptor
+from shmarray._store import sizes, trailer
+from shmarray._store.descriptor import ARRAY, Descriptor
 
 _ATTEMPTS = 3
 # Private bytes worth a warning, beyond an allowance for each array's key and place in the pickle.
@@ -50,6 +56,22 @@ def make(
         if table.parts:
             aliases.add(naming.name, value, [part for _, part in table.parts.values()])
         return value, obj
+
+
+def copy_of(store: Store, array: Array, naming: Naming) -> tuple[Mapping, Array] | None:
+    """For a small private array of numbers in C order, whose plan would take longer than all the rest. Or None."""
+    if (entry := layout.entry_if_plain(array)) is None or places.locate(array) is not None:
+        return None
+    size = array.nbytes
+    descriptor = Descriptor(ARRAY, size, size, [entry], time.time(), os.getpid())
+    tail = trailer.build(descriptor, naming.name, naming.keep)
+    if (made := shared_memory.make_here(store, size, tail, [(0, core.address_of(array), size, array)])) is None:
+        return None
+    with made[1] as file:
+        value: Any = mappings.map_segment(store, made[0], descriptor, "r+", file.fileno())
+    if naming.name is not None:
+        creation.publish(value, naming, is_direct=True)
+    return value, np.ndarray(entry.shape, array.dtype, value)
 
 
 def store_bytes(store: Store, table: Table, *, carrier: bool = False) -> list[Array]:

@@ -37,6 +37,8 @@ def put(
 
     With `is_loaded`, its arrays have just been read or mapped. They stay, whatever has become of their files.
     """
+    if type(obj) is np.ndarray and dims is device is version is None and (made := making.copy_of(store, obj, naming)):
+        return made
     finder, target = _Finder(store, copy, is_loaded), None if device is None else gpu.resolve(device)
     options = Options(finder.can_refer, False, None if device is None else "cpu" if target is None else "cuda", True)
     try:

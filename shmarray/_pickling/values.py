@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from shmarray._arrays import Array, places
 from shmarray._client import Mapping, attachment
 from shmarray._errors import FormatError
@@ -14,7 +12,7 @@ from shmarray._gpu import interface as gpu
 from shmarray._interop.adapters import ADAPTERS
 from shmarray._os import process
 from shmarray._pickling import packing
-from shmarray._store.descriptor import ArrayEntry
+from shmarray._store.descriptor import ARRAY, ArrayEntry, Descriptor
 
 attacher = attachment.Attacher(gpu.backing_of)
 
@@ -33,9 +31,17 @@ def pickle_of(value: Mapping) -> bytes | None:
     return value.read(*value.descriptor.pickle)
 
 
+def is_one_array(stored: Descriptor) -> bool:
+    """Whether it is a NumPy array that lies in its own segment."""
+    is_array = stored.type == ARRAY and stored.pickle is None and stored.gpu is None
+    return is_array and len(stored.arrays) == 1 and stored.arrays[0].segment is None
+
+
 def rebuild(value: Mapping) -> Any:
     """The object that a mapped value stands for."""
     stored, leaves = value.descriptor, []
+    if is_one_array(stored):
+        return places.array_at(value, value, stored.arrays[0])
     parts: dict[int | None, Mapping] = {None: value}
     for index, part in enumerate(stored.refers):
         parts[index] = attacher.by_id(value.store, part, value.mode, through_hold=True)
@@ -77,9 +83,6 @@ def arrays_in(obj: object) -> list[Array]:
 
 def value_of(obj: object) -> Mapping:
     """The stored value that `obj` belongs to."""
-    base: object = obj.base if type(obj) is np.ndarray else None
-    if type(base) is Mapping:
-        return base
     if (held := held_by(obj)) is not None:
         return held
     located = [place for place in map(places.locate, arrays_in(obj)) if place is not None]

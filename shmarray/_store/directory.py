@@ -1,6 +1,7 @@
 """A store's directory, opened once and checked, so that no later path leads anywhere else."""
 
 import errno
+import functools
 import itertools
 import os
 import stat
@@ -13,7 +14,8 @@ SEGMENTS = "segments"
 NAMES = "names"
 HOLDS = "holds"
 POOL = "pool"
-FOLDERS = (SEGMENTS, NAMES, HOLDS, POOL)
+SPARES = "spares"
+FOLDERS = (SEGMENTS, NAMES, HOLDS, POOL, SPARES)
 SOCKET = "daemon.sock"
 KEEPER_SOCKET = "keeper.sock"
 DAEMON_LOCK = "daemon.lock"
@@ -22,12 +24,9 @@ BOARD = "board"
 APPEND = os.O_RDWR | os.O_CREAT | os.O_APPEND
 # Under pool/: a segment that a client is filling by itself, and the link with which it is taking over a dead name.
 DRAFT, DRAFT_LINK = "new-", "link-"
-# The daemon has a lock on this byte of `DAEMON_LOCK` while clients may make segments by themselves.
-DIRECT_BYTE = (1 << 62) + 2
-# It has one on this byte while nobody waits for a name. A client may then take a free or dead name by itself.
-NAMING_BYTE = DIRECT_BYTE + 1
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def name_path(name: str) -> bytes:
     return b"names/" + names.encode(name)
 
@@ -42,7 +41,7 @@ class Directory:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self._handle = core.open_handle(os.fsencode(path), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            self.handle = core.open_handle(os.fsencode(path), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
                 raise
@@ -50,7 +49,7 @@ class Directory:
                 _require_trusted(path, os.lstat(path))
             kind = ForeignStoreError if error.errno == errno.EACCES else DaemonError
             raise kind(f"cannot reach the store {path!r}: {error.strerror}") from None
-        self.fd, self.is_ours, self.close = self._handle.fileno(), self._handle.is_ours, self._handle.close
+        self.fd, self.close = self.handle.fileno(), self.handle.close
         try:
             _require_trusted(path, os.fstat(self.fd))
         except DaemonError:
@@ -73,6 +72,10 @@ class Directory:
         except FileNotFoundError:
             return []
 
+    def has_dead_files(self) -> bool:
+        """Those that a daemon was keeping for a moment."""
+        return bool(self.entries(POOL, 1) or self.entries(SPARES, 1))
+
     def remove(self, entry: str | bytes) -> None:
         try:
             os.unlink(entry, dir_fd=self.fd)
@@ -94,10 +97,7 @@ class Directory:
 
     def resolve(self, name: str) -> str | None:
         """The id that `name` points at, live or not."""
-        try:
-            return os.readlink(b"names/" + names.encode(name), dir_fd=self.fd).decode()
-        except FileNotFoundError:
-            return None
+        return core.resolve(self.fd, name_path(name))
 
     def link_name(self, name: str, segment: str) -> bool:
         """False if the name points at something, live or not."""

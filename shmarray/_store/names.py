@@ -1,7 +1,5 @@
 """What a name may be, and how it is spelt as a file name."""
 
-import functools
-
 from shmarray._errors import ExistsError
 
 MAX_BYTES = 200
@@ -15,11 +13,6 @@ def encode(name: str) -> bytes:
     """The file name for `name`. Raises TypeError or ValueError if it is no valid name."""
     if not isinstance(name, str):
         raise TypeError(f"a name must be a str, not {type(name).__name__}")
-    return _encode(name)
-
-
-@functools.lru_cache(maxsize=1024)
-def _encode(name: str) -> bytes:
     try:
         raw = name.encode()
     except UnicodeEncodeError:

@@ -13,8 +13,11 @@ from shmarray import _errors
 MAX_MESSAGE = 16384
 # No smaller segment's memory is used again.
 SMALLEST_REUSED = 64 << 10
-# A client that has an allowance makes segments up to `core.LARGEST_DIRECT` by itself, for so many seconds.
-ALLOWANCE_SECONDS = 0.1
+# A client that has an allowance makes so many small segments by itself, within so many seconds. It must then ask
+# again, and so cannot get far ahead of the daemon's freeing.
+ALLOWANCE, ALLOWANCE_SECONDS = 256, 0.1
+# Their ids all begin with the same random digits, its `maker`.
+MAKER_DIGITS = 8
 
 SegmentId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 # With this after a segment's id, the keeper has its mapped file rather than its memory.
@@ -49,6 +52,12 @@ class Create(Message):
     cgroup: str | None = None
     # For a segment that grows: use /dev/shm, where it outlives the daemon, even if it cannot grow far there.
     must_last: bool = False
+
+
+class Allow(Message):
+    """Ask for an allowance. Answered by `Allowed` or `Declined`."""
+
+    maker: str
 
 
 class Grow(Message):
@@ -161,9 +170,8 @@ class Stop(Message):
     """Answered by `Done`; the connection closes when the daemon has left."""
 
 
-Request = (
-    Create | Grow | Allocate | Open | KeepFile | Find | OpenBoard | AwaitTurn | Inspect | Publish | Unlink | SetKeep
-) | (Status | Stop)
+_ForSegments = Create | Allow | Grow | Allocate | Open | KeepFile | Inspect
+Request = _ForSegments | Find | Publish | Unlink | SetKeep | OpenBoard | AwaitTurn | Status | Stop
 
 
 class Held(Message):
@@ -175,8 +183,11 @@ class Held(Message):
     # Of GPU memory: its rounded size, and its handle unless a second descriptor stands for it.
     device_size: int = 0
     classic_handle: bytes | None = None
-    # Of a new segment: how many more small ones the client may make without asking.
-    allowance: int = 0
+
+
+class Allowed(Message):
+    # Files in spares/ for the first of the segments.
+    spares: list[str]
 
 
 class Seen(Message):
@@ -221,7 +232,7 @@ class Failure(Message):
     message: str
 
 
-Reply = Held | Seen | Queued | Done | Declined | Report | Failure
+Reply = Held | Allowed | Seen | Queued | Done | Declined | Report | Failure
 
 _UNKNOWN = "the daemon does not know this request"
 

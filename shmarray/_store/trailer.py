@@ -6,6 +6,7 @@ import os
 import struct
 from typing import NamedTuple
 
+from shmarray._core import core
 from shmarray._errors import FormatError
 from shmarray._os.files import read_all
 from shmarray._os.memory import PAGE, round_up
@@ -52,10 +53,8 @@ def build(value: descriptor.Descriptor, name: str | None = None, keep: float = 0
         text, table_at = before + table + after, (len(table), len(before))
     else:
         text, table_at = descriptor.encode(value), (0, 0)
-    # Aligned, so that the footer lies in one page and each write to it is whole or absent.
-    text = text.ljust(max(len(text) + -(value.size + len(text)) % SMALLEST, size - SMALLEST))
     flags = _REFERS_TO_OTHERS * bool(value.refers) | _GROWS * value.grows | _ADOPTS * value.adopts
-    return text + _FOOTER.pack((name or "").encode(), keep, 0.0, *table_at, len(text), flags, FORMAT_VERSION, _MAGIC)
+    return core.with_footer(text, value.size, size, name, keep, table_at, flags)
 
 
 @functools.lru_cache(maxsize=256)

@@ -20,8 +20,8 @@ from shmarray._arrays import Array, layout
 from shmarray._arrays.table import Table, describe_bytes
 from shmarray._client import Mapping, Store
 from shmarray._core import core
+from shmarray._core.core import WeakTable
 from shmarray._os import memory, process
-from shmarray._os.weak import WeakTable
 
 # Smaller arrays are quicker inside the message. A user who collects them, such as labels, then keeps no slot.
 SMALLEST = 16 << 10

@@ -11,9 +11,9 @@ import weakref
 from shmarray._client import Mapping, Store, attachment
 from shmarray._client.backings import shared_memory
 from shmarray._core import core
+from shmarray._core.core import WeakTable
 from shmarray._errors import StoreFullError
 from shmarray._os import memory, native, process
-from shmarray._os.weak import WeakTable
 from shmarray._store import holds
 from shmarray._transport.ring import Ring
 from shmarray._transport.slots import EXPORTED, WRITER, Lease, Slot

@@ -12,10 +12,10 @@ from shmarray._arrays import Array, dtypes, places
 from shmarray._client import attachment
 from shmarray._client.backings.user_file import FileGoneError
 from shmarray._client.part_locks import BRIEFLY, Busy
+from shmarray._core.core import WeakTable
 from shmarray._errors import NotFoundError
 from shmarray._gpu import interface as gpu
 from shmarray._os import process
-from shmarray._os.weak import WeakTable
 from shmarray._pickling import moved, values
 from shmarray._transport import envelopes
 from shmarray._transport.envelopes import PICKLE_BEGINS, Parcel

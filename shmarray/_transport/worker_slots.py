@@ -14,9 +14,9 @@ import multiprocessing
 from shmarray._arrays import Array
 from shmarray._client import Store, attachment
 from shmarray._core import core
+from shmarray._core.core import WeakTable
 from shmarray._gpu import interface as gpu
 from shmarray._os import process
-from shmarray._os.weak import WeakTable
 from shmarray._transport import slots
 from shmarray._transport.slots import EXPORTED, RECEIVED, RETURNED, Lease, Slot
 

@@ -16,10 +16,10 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+from shmarray._core.core import WeakTable
 from shmarray._interop import adapters
 from shmarray._interop.adapter import OTHER
 from shmarray._os import process
-from shmarray._os.weak import WeakTable
 from shmarray.data import _code
 from shmarray.data._code import Name
 from shmarray.data._identity import Wrapper

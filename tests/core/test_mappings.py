@@ -17,7 +17,7 @@ ANY = st.integers(-(1 << 63), (1 << 63) - 1) | st.integers(-10, 5000)
 def mapped(size):
     with new_memfd(b"test") as file:
         file.truncate(size)
-        return core.Mapping(file.fileno(), size, True)
+        return core.Mapping(file.fileno(), size, "r+")
 
 
 @given(ANY, ANY)

@@ -152,6 +152,7 @@ def test_after_the_store_is_deleted_new_locks_exclude_each_other(peer):
     with sa.lock("x"):
         stop_daemon()
     shutil.rmtree(store_path())
+    peer("sa.zeros(1).size")
     with sa.lock("x"):
         assert is_taken_for(peer, "'x'")
 

@@ -30,7 +30,7 @@ CALLS = {
     "fork": "os.waitpid(os.fork() or os._exit(not all(map(is_intact, files))), 0)[1] == 0",
     "another store": "os.environ.update(SHMARRAY_STORE='other') or sa.zeros(1).size",
     "exit": "True",
-    "lock again": "sa.lock('held', timeout=60).__enter__() is None",
+    "lock again": "is_still_held()",
     "another epoch": "len(list(loader)) == 4",
     "drop a loader": "globals().pop('loader') is not None",
 }
@@ -40,7 +40,7 @@ CALLS = {
 def test_after_closerange_calls_work_and_the_programs_files_are_left_alone(tmp_path, call):
     python(
         f"""
-        import ctypes, pickle, warnings
+        import contextlib, ctypes, pickle, subprocess, warnings
         from multiprocessing.reduction import ForkingPickler
         warnings.simplefilter("ignore")
         array, vector, held = sa.full(1, 1, name="x"), sa.Vector(int), sa.lock("held")
@@ -59,6 +59,12 @@ def test_after_closerange_calls_work_and_the_programs_files_are_left_alone(tmp_p
         def is_intact(file):
             has_lock = "lock:" in open(f"/proc/self/fdinfo/{{file[1]}}").read()
             return os.path.samestat(os.stat(str(file[0])), os.fstat(file[1])) and not has_lock
+
+        def is_still_held():
+            other = [sys.executable, "-c", "import shmarray; shmarray.lock('held', timeout=0).__enter__()"]
+            with contextlib.suppress(RuntimeError), sa.lock("held", timeout=60):
+                return False
+            return b"is taken" in subprocess.run(other, capture_output=True).stderr
 
         assert {CALLS[call]}
         assert all(map(is_intact, files))

@@ -4,11 +4,14 @@ The daemon chooses between the two. Both are committed and mapped in the same wa
 a client to make the next few small segments by itself.
 """
 
+import contextlib
 import errno
+import itertools
 import mmap
 import os
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from shmarray._client import Mapping, Mode, Store, mapping as mappings, pages
 from shmarray._client.backings import Backing, Draft
@@ -20,10 +23,10 @@ from shmarray._os import limits, memory, process
 from shmarray._os.files import NO_ROOM, write_all
 from shmarray._store import protocol, sizes
 from shmarray._store.descriptor import Descriptor
-from shmarray._store.directory import DIRECT_BYTE, DRAFT
 
 _LEFT_FOR_PYTHON = 16 << 20
 _WORTH_MEASURING = 32 << 20
+_LAST_DIGITS = [f"{number:02x}" for number in range(protocol.ALLOWANCE)]
 
 
 class SharedMemory(Backing):
@@ -41,12 +44,11 @@ class SharedMemory(Backing):
             request.charge, request.reusable, request.must_last = 2 * memory.PAGE, 0, descriptor.adopts
         elif committed >= protocol.SMALLEST_REUSED:
             request.cgroup = limits.cgroup_identity()
-        elif request.size <= core.LARGEST_DIRECT and (draft := self._make_here(store, descriptor, trailer, pieces)):
-            return draft
+        elif made := make_here(store, committed, trailer, pieces):
+            return Draft(self.attach(store, made[0], descriptor, "r+", made[1].fileno(), None), made[1], True)
         while True:
             reply, (file,) = ask(store, request)
             assert isinstance(reply, protocol.Held)
-            store.allowance, store.allowed_until = reply.allowance, time.monotonic() + protocol.ALLOWANCE_SECONDS
             # Measured only now, because pages from the warm pool need no more memory. If there is too little,
             # we ask again with that figure, and the daemon writes the error.
             if request.room is None and not descriptor.grows:
@@ -72,39 +74,40 @@ class SharedMemory(Backing):
             del mapping
             request.overflow = True
 
-    def _make_here(
-        self, store: Store, descriptor: Descriptor, trailer: bytes, pieces: Sequence[pages.Piece]
-    ) -> Draft | None:
-        """Without a request, which would take most of a small array's time. None if the daemon must be asked."""
-        if store.allowance <= 0 or time.monotonic() > store.allowed_until:
-            return None
-        store.check_descriptors()
-        if (directory := store.directory) is None:
-            return None
-        store.allowance -= 1
-        segment = os.urandom(16).hex()
-        try:
-            file = core.create_segment(directory.fd, segment, descriptor.size, pieces, trailer)
-            # Only now: the daemon may be leaving, and would never notice the segment.
-            if store.permits(DIRECT_BYTE):
-                return Draft(self.attach(store, segment, descriptor, "r+", file.fileno(), None), file, True)
-            file.close()
-        except OSError:
-            pass
-        store.allowance = 0
-        directory.remove(f"pool/{DRAFT}{segment}")
-        directory.remove(f"segments/{segment}")
-        return None
-
     def attach(
         self, store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, answer: Answer | None
     ) -> Mapping:
-        # A list of arrays that is read later must be mapped too, since the file is closed by then.
-        length = sum(descriptor.unread) if descriptor.unread else descriptor.size or 1
-        return mappings.register(mappings.map_file(fd, length, mode), store, segment, descriptor)
+        return mappings.map_segment(store, segment, descriptor, mode, fd)
 
 
 SHARED_MEMORY = SharedMemory()
+
+
+def make_here(store: Store, size: int, trailer: bytes, pieces: Sequence[Any]) -> tuple[str, core.Handle] | None:
+    """Its id and its file, seldom after a request. None if the daemon must make it."""
+    if size + len(trailer) > core.LARGEST_DIRECT:
+        return None
+    if time.monotonic() > store.allowed_until:
+        _renew_allowance(store)
+    try:
+        segment, spare = store.allowance.pop()
+    except IndexError:
+        return None
+    file = store.access and store.access.create(segment, spare, size, pieces, trailer)
+    if file is None or not store.allowance:
+        store.allowed_until = 0.0
+    return None if file is None else (segment, file)
+
+
+def _renew_allowance(store: Store) -> None:
+    store.check_descriptors()
+    store.maker = maker = store.maker or os.urandom(protocol.MAKER_DIGITS // 2).hex()
+    store.allowance = []
+    with contextlib.suppress(protocol.UnknownRequestError):
+        if isinstance(reply := ask(store, protocol.Allow(maker))[0], protocol.Allowed):
+            first_digits = (maker + os.urandom(16).hex())[:30]
+            store.allowance = list(itertools.zip_longest(map(first_digits.__add__, _LAST_DIGITS), reply.spares))[::-1]
+    store.allowed_until = time.monotonic() + protocol.ALLOWANCE_SECONDS
 
 
 def grow(mapping: Mapping, committed: int, wanted: int) -> int:

@@ -16,7 +16,7 @@ from shmarray._client.backings.shared_memory import SharedMemory
 from shmarray._client.connection import Answer, ask
 from shmarray._core import core
 from shmarray._errors import NotFoundError
-from shmarray._os import File, identity, memory, procfs
+from shmarray._os import File, identity, memory, process, procfs
 from shmarray._os.drafts import sync_folder_of
 from shmarray._os.files import O_PATH, Open
 from shmarray._store import protocol
@@ -67,7 +67,7 @@ class MappedFile(SharedMemory):
                 # From now on it is compared with what this process's own mounts show.
                 record = msgspec.structs.replace(record, device=os.fstat(file.fileno()).st_dev)
         descriptor = msgspec.structs.replace(descriptor, size=record.size, file=record)
-        return mappings.register(mapping, store, segment, descriptor)
+        return process.current[mappings.Mappings].add(mapping, store, segment, descriptor)
 
 
 def _map(file: File, size: int, mode: Mode, segment: int) -> Mapping:
