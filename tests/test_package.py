@@ -85,6 +85,15 @@ def test_the_installed_wheel_runs_the_readme_example_from_another_folder(tmp_pat
     assert run("env", path, sys.executable, "-S", example, cwd=tmp_path).stdout.strip()
 
 
+def test_without_a_compiler_the_build_asks_for_one_and_without_headers_it_names_them(tmp_path):
+    code = "import hatchling.build as backend; print(backend.get_requires_for_build_wheel())"
+    assert "ziglang" in run("env", "-u", "CC", "PATH=", sys.executable, "-c", code, cwd=ROOT).stdout
+    assert "ziglang" not in run("env", f"CC={sys.executable}", sys.executable, "-c", code, cwd=ROOT).stdout
+    no_headers = f"import sysconfig; sysconfig.get_path = lambda _: {str(tmp_path)!r}; "
+    (sentence,) = run(sys.executable, "-c", no_headers + code, cwd=ROOT, check=False).stderr.splitlines()
+    assert f"python3.{sys.version_info.minor}-dev on Debian" in sentence
+
+
 @pytest.mark.parametrize("array", [None, np.arange(35.0).reshape(5, 7).T, np.array(["a", "bc"])])
 def test_the_demo_passes_its_own_checks(tmp_path, array):
     files = [] if array is None else [tmp_path / "data.npy"]

@@ -70,19 +70,12 @@ def attach(peers, source, use, repeats):
 
 
 def small_calls(stdlib, source):
-    def lock(target):
-        with sa.lock(target):
-            pass
-
-    array, new_names = sa.zeros(1), map(str, itertools.count())
+    new_names = map(str, itertools.count())
     contenders = {
         "stdlib, create and drop": lambda: stdlib.share_and_drop(source),
         # As the standard library's is.
         "share and drop with a new name": lambda: sa.share(source, name=next(new_names)),
         "the same with the name just dropped": lambda: sa.share(source, name="small"),
-        "a free lock, by name": lambda: lock("a lock"),
-        "the same, never used before": lambda: lock(next(new_names)),
-        "a free lock, by array": lambda: lock(array),
     }
 
     def with_the_daemons_share(work):

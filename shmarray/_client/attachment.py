@@ -1,6 +1,7 @@
 """Attaching an existing segment. If it is live, no request to the daemon is needed."""
 
 import contextlib
+import errno
 import gc
 import math
 import os
@@ -16,7 +17,7 @@ from shmarray._client.mapping import Mapping, Mappings, Mode, find
 from shmarray._core import core
 from shmarray._errors import DaemonError, Error, NotFoundError, WaitTimeoutError
 from shmarray._os import process
-from shmarray._store import protocol, refcount
+from shmarray._store import protocol, refcount, trailer
 from shmarray._store.descriptor import Descriptor
 from shmarray._store.directory import SEGMENTS, Directory, name_path
 
@@ -90,12 +91,13 @@ class Attacher:
 
         With `build`, the wait also ends when that turn has come.
         """
+        path = name_path(name)
         while True:
             # Before the look, since the last builder leaves after it has published.
             ahead = None if build is None else locks.ahead_of(build, store)
-            segment = (store.access and store.access.find(name_path(name))) or resolve(store, supervised(store), name)
+            segment = (store.access and store.access.find(path)) or resolve(store, supervised(store), name)
             is_new = segment is not None and segment != other_than
-            if segment and is_new and (mapping := self._without_daemon(store, segment, mode, False, name)):
+            if segment and is_new and (mapping := self._without_daemon(store, segment, mode, False, path)):
                 return cycles.note(name, mapping)
             if (request := _find(name, until, other_than, build, ahead, is_new)) is None:
                 return None
@@ -118,6 +120,7 @@ class Attacher:
 
         if not store.daemon_runs() and store.directory is not None:
             await async_connection.unless_daemon_runs(store, supervised, store)
+        path = name_path(name)
         # A request that does not wait is answered at once, so its turn comes soon.
         async with turns.turn(store, name, until > 0, other_than, not build, until=until or math.inf) as line:
             while True:
@@ -125,7 +128,7 @@ class Attacher:
                 ahead = locks.ahead_of(build, store) if build and is_building else None
                 segment = resolve(store, store.opened(), name)
                 is_new = segment is not None and segment != other_than
-                if segment and is_new and (mapping := self._without_daemon(store, segment, mode, False, name)):
+                if segment and is_new and (mapping := self._without_daemon(store, segment, mode, False, path)):
                     return cycles.note(name, mapping)
                 if line is None or (request := _find(name, until, other_than, build, ahead, is_new)) is None:
                     return None
@@ -167,16 +170,26 @@ class Attacher:
                 files.pop().close()
 
     def _without_daemon(
-        self, store: Store, segment: str, mode: Mode, through_hold: bool = False, found_as: str | None = None
+        self, store: Store, segment: str, mode: Mode, through_hold: bool = False, found_as: bytes = b""
     ) -> Mapping | None:
         with process.guard():
             if (mapping := find(segment, mode)) is not None or (directory := store.directory) is None:
                 return mapping
-            if held := core.hold_segment(directory.fd, segment, through_hold, name_path(found_as) if found_as else b""):
-                with held[0] as file:
-                    descriptor = refcount.read_as_holder(fd := file.fileno(), held[1], held[2])
-                    return self._backing_of(descriptor).attach(store, segment, descriptor, mode, fd, None)
-            return None
+            try:
+                if not (held := core.hold_segment(directory.fd, segment, through_hold, found_as, Mapping, mode)):
+                    return None
+            except OSError as error:
+                # The other way of attaching explains it.
+                if error.errno == errno.ENOMEM:
+                    return None
+                raise
+            footer, descriptor = trailer.parse(held[1], size := len(held[0]))
+            if descriptor is not None and descriptor.file is None and not footer.idle_since:
+                return process.current[Mappings].add(held[0], store, segment, descriptor)
+            with directory.open(f"segments/{segment}", os.O_RDWR) as file:
+                core.try_lock(fd := file.fileno(), core.SHARED)
+                descriptor = refcount.read_as_holder(fd, size)
+                return self._backing_of(descriptor).attach(store, segment, descriptor, mode, fd, None)
 
 
 def _find(

@@ -1,7 +1,4 @@
-"""A segment mapped into this process, and the tables that find it again.
-
-The tables hold weak references without callbacks, and are cleaned as they grow.
-"""
+"""A segment mapped into this process, and the tables that find it again."""
 
 import bisect
 import errno

@@ -6,6 +6,7 @@ from typing_extensions import Buffer, Self, disjoint_base
 
 _T = TypeVar("_T")
 _K = TypeVar("_K")
+_M = TypeVar("_M", bound=Mapping)
 _Keys: TypeAlias = tuple[Stamp, bytes | None, bytes | None]
 
 # handles.pxi
@@ -123,8 +124,10 @@ def resolve(directory: int, name: bytes) -> str | None: ...
 def looks_live(directory: int, segment: str, fd: int) -> bool:
     """A client's look. True is certain; False is a question for the daemon."""
 
-def hold_segment(directory: int, segment: str, through_hold: bool, found_as: bytes) -> tuple[Handle, int, bytes] | None:
-    """Look, lock and check. The held file, its size and its last bytes; or None if the daemon must be asked.
+def hold_segment(
+    directory: int, segment: str, through_hold: bool, found_as: bytes, kind: type[_M], mode: str
+) -> tuple[_M, bytes] | None:
+    """Look, lock, check and map. The whole file's mapping and its last bytes; or None if the daemon must be asked.
 
     Links count only `through_hold`. `found_as` is the path of a name that has just led to it, or empty.
     """

@@ -80,21 +80,23 @@ cdef bint read_footer(int fd, off_t size, Footer *footer) noexcept:
     return unistd.pread(fd, footer, length, size - length) == length and not memcmp(footer.magic, b"SHMARRAY", 8)
 
 
-cdef bint is_live(int directory, const char *segment, int fd, bint through_hold, const char *found_as) except -1:
+cdef off_t size_if_live(int directory, const char *segment, int fd, bint through_hold, const char *found_as) except -2:
+    """-1 unless it is certain to be live. The size counts only if it is still in the store once it is held."""
     cdef struct_stat status
     cdef Footer footer
     cdef Path name
     cdef int lock = probe(fd)
-    if lock != F_UNLCK:
-        return lock == F_RDLCK
     checked(fstat(fd, &status))
+    if lock != F_UNLCK:
+        return status.st_size if lock == F_RDLCK else -1
     if through_hold and status.st_nlink > 1:
-        return True
+        return status.st_size
     if not (read_footer(fd, status.st_size, &footer) and footer.keep > 0):
-        return False
+        return -1
     if footer.idle_since and not clock_seconds(CLOCK_MONOTONIC) < footer.idle_since + footer.keep:
-        return False
-    return not strcmp(spell_name(name, &footer), found_as) or points_at(directory, name, segment)
+        return -1
+    is_named = not strcmp(spell_name(name, &footer), found_as) or points_at(directory, name, segment)
+    return status.st_size if is_named else -1
 
 
 cpdef str resolve(int directory, bytes name):
@@ -106,28 +108,30 @@ cpdef str resolve(int directory, bytes name):
 
 
 def looks_live(int directory, str segment not None, int fd):
-    return is_live(directory, segment.encode(), fd, False, b"")
+    return size_if_live(directory, segment.encode(), fd, False, b"") >= 0
 
 
-def hold_segment(int directory, str segment not None, bint through_hold, bytes found_as not None):
+def hold_segment(int directory, str segment not None, bint through_hold, bytes found_as not None, kind, mode):
     cdef Path path
     cdef char[TAIL] tail
     cdef bytes text = segment.encode()
+    cdef off_t size
     if not is_id(text, len(text)):
         return None
+    # No Python runs while it is open, so it needs no handle.
     cdef int fd = openat(directory, spell(path, b"segments/", text), O_RDWR | O_CLOEXEC)
     if fd < 0 and errno == ENOENT:
         return None
-    handle = Handle(fd)
-    fd = handle.fileno()
-    if not (is_live(directory, text, fd, through_hold, found_as) and try_lock(fd, F_RDLCK)):
-        return None
-    if not (points_at(directory, found_as, text) if found_as else not faccessat(directory, path, 0, AT_EACCESS)):
-        return None
-    cdef off_t size = checked(unistd.lseek(fd, 0, unistd.SEEK_END))
-    if not size:
-        return None
-    return handle, size, tail[:checked(unistd.pread(fd, tail, TAIL, max(size - TAIL, 0)))]
+    checked(fd)
+    try:
+        # The file is empty if the data is in a memfd or on a GPU.
+        if (size := size_if_live(directory, text, fd, through_hold, found_as)) <= 0 or not try_lock(fd, F_RDLCK):
+            return None
+        if not (points_at(directory, found_as, text) if found_as else not faccessat(directory, path, 0, AT_EACCESS)):
+            return None
+        return kind(fd, size, mode), tail[:checked(unistd.pread(fd, tail, TAIL, max(size - TAIL, 0)))]
+    finally:
+        unistd.close(fd)
 
 
 cdef bint fill(int fd, Py_ssize_t size, pieces, bytes trailer) except -1:

@@ -66,9 +66,9 @@ def _is_kept(directory: Directory, segment: str, footer: trailer.Footer | None) 
     return footer is not None and keep > 0 and time.monotonic() < expiry(footer, keep)
 
 
-def read_as_holder(fd: int, file_size: int, tail: bytes | None = None) -> Descriptor:
-    """Every new holder reads the descriptor through this, which stops the idle clock."""
-    footer, descriptor = trailer.read(fd, file_size, tail)
+def read_as_holder(fd: int, file_size: int) -> Descriptor:
+    """A new holder must stop the idle clock, which this does."""
+    footer, descriptor = trailer.read(fd, file_size)
     if footer.idle_since:
         trailer.write_idle_since(fd, file_size, 0.0)
     return descriptor

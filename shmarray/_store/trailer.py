@@ -104,9 +104,8 @@ def _read_descriptor(fd: int, file_size: int, footer: Footer) -> bytes:
     return read_all(fd, footer.table_start, start) + b"[]" + read_all(fd, file_size - SMALLEST - rest, rest)
 
 
-def read(fd: int, file_size: int, tail: bytes | None = None) -> tuple[Footer, descriptor.Descriptor]:
-    """`tail` is the file's last bytes, if the caller has them."""
-    footer, value = _parse(tail or os.pread(fd, _FIRST_READ, max(file_size - _FIRST_READ, 0)), file_size)
+def read(fd: int, file_size: int) -> tuple[Footer, descriptor.Descriptor]:
+    footer, value = parse(os.pread(fd, _FIRST_READ, max(file_size - _FIRST_READ, 0)), file_size)
     if value is None:
         value = _decode(_read_descriptor(fd, file_size, footer), data_size(file_size, footer))
         value.unread = (value.size + footer.table_start, footer.table_size) if footer.table_size else None
@@ -115,7 +114,8 @@ def read(fd: int, file_size: int, tail: bytes | None = None) -> tuple[Footer, de
 
 # A server attaches the same values again and again.
 @functools.lru_cache(maxsize=256)
-def _parse(tail: bytes, file_size: int) -> tuple[Footer, descriptor.Descriptor | None]:
+def parse(tail: bytes, file_size: int) -> tuple[Footer, descriptor.Descriptor | None]:
+    """The descriptor is None unless it is all in these last bytes of the file."""
     footer = _parse_footer(tail[-SMALLEST:], file_size)
     if footer is None:
         raise FormatError("a stored value's trailer is missing or damaged")

@@ -2,7 +2,7 @@
 
 import importlib.resources
 
-hiddenimports = ["shmarrayd.main", "shmarrayd.gpu_worker"]
+hiddenimports = ["shmarrayd.main", "shmarrayd.gpu_worker", "shmarray._core.core"]
 _folders = [("shmarray", importlib.resources.files("shmarray"))]
 for _package, _folder in _folders:
     for _entry in _folder.iterdir():
