@@ -9,6 +9,9 @@ import pytest
 
 from tests import core_builds
 
+# Its idle threads would spin for longer than NumPy takes to import, in each of the interpreters that the tests start.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 if core_builds.HAS_SOURCE:
     core_builds.compiled()
 

@@ -18,6 +18,7 @@ import shmarray as sa
 from shmarray._client import connection, exchange, store as stores
 from shmarray._store import board, launch, protocol
 from shmarray._store.directory import Directory
+from tests import core_builds
 
 MIB = 1 << 20
 ROOT = Path(__file__).parent.parent
@@ -227,6 +228,15 @@ class Peer:
         self.process.stdout.close()
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.close()
+
+
+def with_fault_points(peer):
+    """A new peer gets `points`, with which it strikes itself at a step of the core."""
+    if not core_builds.HAS_SOURCE:
+        pytest.skip("a wheel has no fault points")
+    peer(f"sys.path.append({str(ROOT)!r}); from tests.core_builds import FaultPoints")
+    peer(f"points = FaultPoints({str(core_builds.with_fault_points())!r})")
+    return peer
 
 
 @contextlib.contextmanager

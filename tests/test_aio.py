@@ -112,8 +112,9 @@ async def test_a_stopped_daemon_does_not_block_the_loop():
     held = sa.zeros(1, name="x")
     with frozen(sa.stats().daemon_pid):
         assert np.shares_memory(await sa.aio.attach("x"), held)
-        await cancel(await started(sa.aio.lock(held).__aenter__()))
-        building = await started(sa.aio.get_or_create("y", lambda: np.ones(1)))
+        async with sa.aio.lock(held):
+            await cancel(await started(sa.aio.lock(held).__aenter__()))
+        building = await started(sa.aio.get_or_create("y", lambda: np.ones(100_000)))
     assert (await building)[0] == 1
 
 
@@ -238,6 +239,6 @@ async def test_a_blocking_call_that_would_stop_the_task_ahead_of_it_is_refused(p
         await sa.aio.get_or_create("x", factory)
     peer("held = sa.lock('x'); held.__enter__()")
     waiting = await started(sa.aio.lock("x").__aenter__())
-    with pytest.raises(RuntimeError, match="a task of this thread waits"), sa.lock("x"):
+    with pytest.raises(RuntimeError, match="one of its tasks, already holds or awaits"), sa.lock("x"):
         pass
     await cancel(waiting)

@@ -59,7 +59,7 @@ class Locks:
         """With `overflow` the file stays empty, as the entry of an overflow segment does."""
         try:
             with self._directory.open(_DRAFT, os.O_RDWR | os.O_CREAT | os.O_TRUNC) as file:
-                memory = overflow_memory.new_memory() if overflow else file
+                memory = overflow_memory.new_memory(BOARD.encode()) if overflow else file
                 write_all(memory.fileno(), boards.empty(_FIRST_SIZE), 0)
                 if overflow:
                     os.ftruncate(memory.fileno(), core.LARGEST_BOARD)

@@ -13,9 +13,9 @@ from shmarray._store import holds
 from shmarray._store.directory import HOLDS, SEGMENTS, Directory, name_path
 
 
-def new_memory() -> core.Handle:
+def new_memory(label: bytes = b"shmarray") -> core.Handle:
     # The kernel does not count memfd_create's own file as open, which would spoil the pool's proof.
-    with new_memfd(b"shmarray") as original:
+    with new_memfd(label) as original:
         os.fchmod(original.fileno(), 0o600)
         return reopen(original)
 

@@ -9,7 +9,7 @@ import resource
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from shmarray._core.core import DIRECT_BYTE, NAMING_BYTE
+from shmarray._core import core
 from shmarray._errors import DaemonError, NotFoundError
 from shmarray._os.files import File, Open
 from shmarray._store import names, protocol, refcount
@@ -88,9 +88,9 @@ class Registry:
             self._allocator.capacity,
         )
         while self._leaving is None:
-            self._claim.permit(DIRECT_BYTE, not self._allocator.is_revoking())
+            self._claim.permit(core.DIRECT_BYTE, not self._allocator.is_revoking())
             self._watcher.watch_names(is_awaited := any(self._waiters.topics(_topic(""))))
-            self._claim.permit(NAMING_BYTE, self._watcher.has_events and not is_awaited)
+            self._claim.permit(core.NAMING_BYTE, self._watcher.has_events and not is_awaited)
             if self._is_idle():
                 leave = functools.partial(self._leave_if_idle, self._locks.activity())
                 self._loop.call_within("idle", self._idle_seconds, leave)
@@ -117,12 +117,12 @@ class Registry:
 
     def _end_direct_work(self) -> None:
         """Until the loop's next turn. What a client makes from now on, it takes back."""
-        self._claim.permit(DIRECT_BYTE, False)
-        self._claim.permit(NAMING_BYTE, False)
+        self._claim.permit(core.DIRECT_BYTE, False)
+        self._claim.permit(core.NAMING_BYTE, False)
 
     def _end_takeovers(self) -> None:
         """Until the loop's next turn, no client changes a name that exists."""
-        self._claim.permit(NAMING_BYTE, False)
+        self._claim.permit(core.NAMING_BYTE, False)
         for entry in self._claim.directory.entries(POOL):
             if entry.startswith(DRAFT_LINK):
                 self._claim.directory.remove(f"pool/{entry}")
@@ -194,7 +194,7 @@ class Registry:
                 return self._create(request)
             case protocol.Allow():
                 if self._watcher.has_events and self._allocator.allow(request.maker):
-                    self._claim.permit(DIRECT_BYTE, True)
+                    self._claim.permit(core.DIRECT_BYTE, True)
                     self._watcher.expect_arrivals()
                     return Answer(protocol.Allowed(self._pool.offer(request.maker)))
                 return _DECLINED
@@ -274,7 +274,7 @@ class Registry:
         if request.wait:
             # Before the look, so that a client which links the name after it has to tell us.
             self._watcher.watch_names(True)
-            self._claim.permit(NAMING_BYTE, False)
+            self._claim.permit(core.NAMING_BYTE, False)
         while (segment := self._catalog.live(request.name)) is not None and segment != request.other_than:
             # It may have died since, and a client have taken its name.
             with contextlib.suppress(NotFoundError):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from shmarray._api import arguments
 from shmarray._client import Mapping, Mode, Store, attachment, store as stores
 from shmarray._core import core
-from shmarray._core.core import WeakTable
 from shmarray._os import process
 from shmarray._pickling import values
 from shmarray._store import names
@@ -42,7 +41,7 @@ class Follower:
         # While this stamp is true, that object is the present one.
         self._known: tuple[core.Stamp, Any] = _UNKNOWN
         # The values that were replaced and are still mapped, and when to collect garbage for them next.
-        self._replaced = WeakTable[str, Mapping]()
+        self._replaced = core.WeakTable[str, Mapping]()
         self._collect_at, self._pause = math.inf, 0.0
 
     def get(self) -> Any:

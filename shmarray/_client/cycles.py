@@ -9,7 +9,7 @@ import weakref
 
 from shmarray._client import Mapping, Store
 from shmarray._client.mapping import Mappings
-from shmarray._core.core import WeakTable
+from shmarray._core import core
 from shmarray._os import process
 
 
@@ -18,8 +18,8 @@ class NamedObjects(process.State):
 
     def __init__(self) -> None:
         # By store and name: the object that this process got last.
-        self.latest = WeakTable[tuple[Store, str], Mapping]()
-        self.replaced = WeakTable[int, Mapping]()
+        self.latest = core.WeakTable[tuple[Store, str], Mapping]()
+        self.replaced = core.WeakTable[int, Mapping]()
         # A program usually still has the last object while it gets the next, and it may keep more on purpose.
         self.tolerated = 1
 

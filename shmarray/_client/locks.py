@@ -13,7 +13,6 @@ from typing import Protocol
 from shmarray._client import Store
 from shmarray._client.connection import ask
 from shmarray._core import core
-from shmarray._core.core import WeakTable
 from shmarray._errors import Error, StoreFullError
 from shmarray._os import native, process
 from shmarray._store import protocol
@@ -34,7 +33,7 @@ class Claims(process.State):
     """What each thread owns or waits for. A green thread counts as one, and a signal handler as the thread it is in."""
 
     def __init__(self) -> None:
-        self.owners = WeakTable[tuple[object, ...], Closable]()
+        self.owners = core.WeakTable[tuple[object, ...], Closable]()
 
 
 def claim(lock: tuple[object, ...], owner: Closable, complaint: str | None, task: object = None) -> None:
@@ -89,8 +88,7 @@ def wait(turn: core.Turn, store: Store, until: float) -> bool:
     while (ahead := ahead_of(turn, store)) is not None:
         if turn.rivals_here(board_of(store)):
             raise DeadlockError(
-                "this thread, or one of its tasks, already holds or awaits that lock; waiting for it would never end. "
-                "Beside tasks, use `shmarray.aio.lock`"
+                "this thread, or one of its tasks, already holds or awaits that lock; waiting for it would never end"
             )
         if (left := until - time.monotonic()) <= 0:
             return False

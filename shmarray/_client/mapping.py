@@ -11,7 +11,6 @@ from typing import Any, Literal, TypeVar
 
 from shmarray._client.store import Store
 from shmarray._core import core
-from shmarray._core.core import WeakTable
 from shmarray._errors import StoreFullError
 from shmarray._os import process, procfs
 from shmarray._store import sizes, trailer
@@ -89,7 +88,7 @@ class Mappings(process.State):
     is_inherited = True
 
     def __init__(self) -> None:
-        self.by_id = WeakTable[tuple[str, Mode], Mapping]()
+        self.by_id = core.WeakTable[tuple[str, Mode], Mapping]()
         # In order of address.
         self._sorted: list[tuple[int, weakref.ref[Mapping]]] = []
         # Not yet in `_sorted`: few mappings are ever looked for by address.

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import AsyncIterator
 
-from shmarray._core.core import WeakTable
+from shmarray._core import core
 from shmarray._os import process
 
 
@@ -23,7 +23,7 @@ class Line:
 
 class Lines(process.State):
     def __init__(self) -> None:
-        self._lines = WeakTable[object, Line]()
+        self._lines = core.WeakTable[object, Line]()
 
     def line_for(self, key: object) -> Line:
         if (line := self._lines.get(key)) is None:

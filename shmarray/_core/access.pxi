@@ -25,7 +25,9 @@ cdef class Access:
 
     def was_deleted(self):
         cdef struct_stat status
-        return self.lock is not None and self.lock.is_ours() and not (fstat(self.lock.fileno(), &status) or status.st_nlink)
+        if self.lock is None or not self.lock.is_ours():
+            return False
+        return not (fstat(self.lock.fileno(), &status) or status.st_nlink)
 
     def find(self, bytes name not None):
         return resolve(self.directory.fileno(), name) if self.is_ours() and self.permits(0) else None
@@ -39,6 +41,8 @@ cdef class Access:
         cdef int fd = openat(directory, spell(draft, b"spares/", spare.encode()), O_RDWR | O_CLOEXEC) if spare else -1
         if fd < 0:
             fd = openat(directory, spell(draft, b"pool/new-", text), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
+            # Whatever the program's umask is.
+            fchmod(fd, 0o600)
         if fd < 0:
             return None
         handle = Handle(fd)

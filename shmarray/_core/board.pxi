@@ -1,12 +1,12 @@
 # The board: one file that a store's processes map, with the queues of all locks and the versions of the names.
 #
-# Whoever owns or awaits a lock has a *place*, which has the lock's key and a ticket. The lowest ticket of a key owns the
-# lock. Nobody writes to the place of a live process, except to say that it is awaited. So there is no inner lock, and a
-# stopped process holds up only those who are behind it.
+# Whoever owns or awaits a lock has a *place*, which has the lock's key and a ticket. The lowest ticket of a key owns
+# the lock. Nobody writes to the place of a live process, except to say that it is awaited. So there is no inner lock,
+# and a stopped process holds up only those who are behind it.
 #
 # A place names its process by a random token, and the process keeps a lock on that byte of the file. So the kernel says
-# who lives, and anybody may clear the place of one who does not. A mapping that no child inherits keeps that lock, so it
-# lasts even if the program closes its descriptors, and a free lock needs no system call.
+# who lives, and anybody may clear the place of one who does not. A mapping that no child inherits keeps that lock. It
+# therefore lasts even if the program closes its descriptors, and a free lock needs no system call.
 #
 # Keys are spread over columns. A column's word has its last ticket and, in the low bits, how many rows are in use.
 
@@ -111,7 +111,7 @@ cdef class Board:
         cdef uint64_t row
         for row in range(MOST_ROWS):
             if self.end_of(row + 1) > load(&self.size):
-                if not self.file.is_ours() or posix_fallocate(self.file.entry.fd, self.end_of(row), sizeof(Place) * COLUMNS):
+                if not self.file.is_ours() or posix_fallocate(self.file.entry.fd, 0, self.end_of(row + 1)):
                     break
                 self.require_rows(row + 1)
             if not load(&self.shared.rows[row][column].token):

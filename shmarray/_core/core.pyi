@@ -2,7 +2,7 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar, final
 
-from typing_extensions import Buffer, Self, disjoint_base
+from typing_extensions import Buffer, Never, Self, disjoint_base
 
 _T = TypeVar("_T")
 _K = TypeVar("_K")
@@ -29,6 +29,7 @@ class Handle:
     def __exit__(self, *error: object) -> None: ...
 
 def open_handle(path: bytes, flags: int, directory: int = ...) -> Handle: ...
+def first_entries(path: bytes, count: int) -> list[str]: ...
 def connect_to(path: bytes) -> Handle:
     """A non-blocking packet socket."""
 
@@ -243,7 +244,7 @@ class Selector(Generic[_T]):
     # If set, it is called first each time.
     before: Callable[[], object] | None
     def __new__(cls, select: Callable[[], _T], first: bytes, second: bytes) -> Self: ...
-    def __call__(self) -> _T: ...
+    def __call__(self, *args: Never, **kwargs: Never) -> _T: ...
 
 # weak_table.pxi
 
@@ -251,6 +252,8 @@ class Selector(Generic[_T]):
 class WeakTable(Generic[_K, _T]):
     """It is cleaned as it grows. Threads and signal handlers need no lock."""
 
+    @classmethod
+    def __class_getitem__(cls, types: Any) -> Any: ...
     def get(self, key: _K) -> _T | None: ...
     def __setitem__(self, key: _K, value: _T, /) -> None: ...
     def discard(self, key: _K) -> None: ...

@@ -1,11 +1,10 @@
 # cython: language_level=3, freethreading_compatible=True, binding=False, auto_pickle=False, cdivision=True
-# cython: embedsignature=True, embedsignature.format=clinic
+# cython: autotestdict=False, embedsignature=True, embedsignature.format=clinic
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_SetFromErrnoWithFilenameObject
-from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from libc.errno cimport EACCES, EAGAIN, EBADF, EINTR, ENOENT, ETIMEDOUT, errno
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
@@ -15,7 +14,7 @@ from posix cimport mman, unistd
 from posix.fcntl cimport (
     AT_FDCWD, F_RDLCK, F_UNLCK, F_WRLCK, O_CLOEXEC, O_CREAT, O_EXCL, O_RDWR, fcntl, flock, openat, posix_fallocate
 )
-from posix.stat cimport S_IXUSR, fstat, stat, struct_stat, utimensat
+from posix.stat cimport S_IXUSR, fchmod, fstat, stat, struct_stat, utimensat
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE
 from posix.types cimport off_t
 

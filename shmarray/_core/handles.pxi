@@ -23,6 +23,14 @@ cdef extern from "<sys/un.h>" nogil:
     int socket(int, int, int)
     int connect(int, sockaddr *, int)
 
+cdef extern from "<dirent.h>" nogil:
+    ctypedef struct DIR
+    struct dirent:
+        char *d_name
+    DIR *opendir(const char *)
+    dirent *readdir(DIR *)
+    int closedir(DIR *)
+
 cdef enum:
     MARK = 61
     FIRST_UNRESERVED = 3
@@ -179,6 +187,20 @@ def open_handle(bytes path not None, int flags, int directory=AT_FDCWD):
     if fd < 0:
         PyErr_SetFromErrnoWithFilenameObject(OSError, path.decode("utf-8", "surrogateescape"))
     return Handle(fd)
+
+
+def first_entries(bytes path not None, Py_ssize_t count):
+    cdef DIR *folder = opendir(path)
+    cdef dirent *entry
+    checked(-(folder == NULL))
+    try:
+        found = []
+        while len(found) < count and (entry := readdir(folder)):
+            if entry.d_name[0] != b".":
+                found.append(os.fsdecode(entry.d_name))
+        return found
+    finally:
+        closedir(folder)
 
 
 def connect_to(bytes path not None):

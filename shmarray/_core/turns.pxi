@@ -108,11 +108,11 @@ cdef class Turn:
                     futex_wait(low_half(&place.ticket), <uint32_t>ticket, seconds)
 
     def rivals_here(self, Board board not None):
-        cdef uint64_t thread = this_thread()
+        cdef uint64_t thread = this_thread(), own = 0 if self.place == NULL else self.ticket
         cdef Place *place
         for row in range(board.rows_of(self.column)):
             place = &board.shared.rows[row][self.column]
-            if place != self.place and load(&place.token) == board.token and load(&place.ticket):
+            if load(&place.token) == board.token and load(&place.ticket) not in (0, own):
                 if self.has_key(place) and (place.task == self.task if self.task else place.thread == thread):
                     return True
         return False

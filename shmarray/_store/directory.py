@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import itertools
 import os
 import stat
 
@@ -65,10 +64,8 @@ class Directory:
 
     def entries(self, folder: str, limit: int | None = None) -> list[str]:
         try:
-            if limit is None:
-                return os.listdir(self.short_path(folder))
-            with os.scandir(self.short_path(folder)) as scan:
-                return [entry.name for entry in itertools.islice(scan, limit)]
+            path = self.short_path(folder)
+            return os.listdir(path) if limit is None else core.first_entries(path.encode(), limit)
         except FileNotFoundError:
             return []
 

@@ -20,7 +20,7 @@ from shmarray._arrays import Array
 from shmarray._arrays.growing import Growing
 from shmarray._client import Store, attachment, creation, mapping as mappings
 from shmarray._client.part_locks import BRIEFLY, Busy, ShortLock
-from shmarray._core.core import fence, full_fence
+from shmarray._core import core
 from shmarray._errors import Error, StoreFullError
 from shmarray._store import holds, sizes
 from shmarray._store.directory import Directory
@@ -141,7 +141,7 @@ class Ring:
                 creation.link(self.store, directory, entry)
             if slot is not None:
                 slot.position = tail
-        fence()
+        core.fence()
         words[_TAIL] = end
         if self.drops and (too_many := number + 1 - numbers[oldest % size >> 3] - self._maxsize) > 0:
             for _ in range(too_many):
@@ -163,7 +163,7 @@ class Ring:
     def _forget(self, oldest: int) -> None:
         words = self._words
         words[_OLDEST] = oldest
-        fence()
+        core.fence()
         if words[_DONE] < oldest and words[_RELEASED] < words[_HELD_UNTIL]:
             position = max(words[_RELEASED], words[_DONE])
             while position < oldest and position < words[_HELD_UNTIL]:
@@ -190,7 +190,7 @@ class Ring:
         for position in range(start, words[_TAIL] + _STEP, _SHRINKS_TO):
             length = min(_SHRINKS_TO, words[_TAIL] + _STEP - position)
             self._write(position, self._read(position, length, old), new)
-        fence()
+        core.fence()
         words[_LAYOUT] = changed
         if new < old:
             self._growing.shrink(_RECORDS + new)
@@ -247,15 +247,15 @@ class Ring:
             position, oldest = self._cursors[reader], words[_OLDEST]
             if (position := oldest if oldest > position else position) >= words[_TAIL]:
                 return None
-            fence()
+            core.fence()
             size = 1 << ((layout := words[_LAYOUT]) & 0xFF)
             lengths = self._record_words[(position % size >> 3) + 1]
-            fence()
+            core.fence()
             if words[_OLDEST] > position or words[_LAYOUT] != layout:
                 continue
             length, links = lengths & _LOW_HALF, lengths >> 32
             data = self._read(position + _STEP, length + links, size)
-            fence()
+            core.fence()
             if words[_OLDEST] <= position and words[_LAYOUT] == layout:
                 if size > _SHRINKS_TO:
                     self._shrink_if_nearly_empty()
@@ -277,7 +277,7 @@ class Ring:
         if slot is not None:
             slot.set_leased(reader, True)
             # A writer that drops moves OLDEST and then looks at the flag, so at least one of the two sees the other.
-            (full_fence if self.drops else fence)()
+            (core.full_fence if self.drops else fence)()
         if words[_OLDEST] > position:
             if slot is not None:
                 slot.set_leased(reader, False)
@@ -291,7 +291,7 @@ class Ring:
             if words[_DONE] == position or words[_RELEASED] >= position:
                 words[_DONE] = end
         elif links:
-            full_fence()
+            core.full_fence()
             if self.subscribers.lowest_cursor(end) >= end:
                 self._release(links)
         return True
@@ -334,11 +334,11 @@ class Ring:
         words = self._words
         while True:
             layout, position = words[_LAYOUT], max(self._cursors[reader], words[_OLDEST])
-            fence()
+            core.fence()
             tail, size = words[_TAIL], 1 << (layout & 0xFF)
-            fence()
+            core.fence()
             numbers = self._record_words[position % size >> 3], self._record_words[tail % size >> 3]
-            fence()
+            core.fence()
             if words[_OLDEST] <= position and words[_LAYOUT] == layout:
                 return numbers
 
@@ -348,7 +348,7 @@ class Ring:
         while position < self._words[_OLDEST]:
             self._cursors[reader] = self._words[_TAIL]
             # A writer that did not see that cursor has forgotten nothing past the tail as it is now.
-            full_fence()
+            core.full_fence()
             self._cursors[reader] = position = self._words[_TAIL]
             self._counts[reader] = self._numbers(reader)[0]
 

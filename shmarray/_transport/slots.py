@@ -20,7 +20,6 @@ from shmarray._arrays import Array, layout
 from shmarray._arrays.table import Table, describe_bytes
 from shmarray._client import Mapping, Store
 from shmarray._core import core
-from shmarray._core.core import WeakTable
 from shmarray._os import memory, process
 
 # Smaller arrays are quicker inside the message. A user who collects them, such as labels, then keeps no slot.
@@ -146,7 +145,7 @@ class Slots(process.State):
     is_inherited = True
 
     def __init__(self) -> None:
-        self.all = WeakTable[int, Slot]()
+        self.all = core.WeakTable[int, Slot]()
 
     def before_fork(self) -> None:
         """The child gets views that its parent cannot see, and a copy of what a pinned slot waits for."""

@@ -11,7 +11,6 @@ import weakref
 from shmarray._client import Mapping, Store, attachment
 from shmarray._client.backings import shared_memory
 from shmarray._core import core
-from shmarray._core.core import WeakTable
 from shmarray._errors import StoreFullError
 from shmarray._os import memory, native, process
 from shmarray._store import holds
@@ -181,7 +180,7 @@ class SlotCaches(process.State):
     """The caches that have slots, by their `id`. A thread runs only while there are some."""
 
     def __init__(self) -> None:
-        self._watched = WeakTable[int, Pool | Mapped]()
+        self._watched = core.WeakTable[int, Pool | Mapped]()
         self._has_thread = False
 
     def watch(self, cache: Pool | Mapped) -> None:

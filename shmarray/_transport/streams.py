@@ -12,7 +12,7 @@ from shmarray._arrays import Array, dtypes, places
 from shmarray._client import attachment
 from shmarray._client.backings.user_file import FileGoneError
 from shmarray._client.part_locks import BRIEFLY, Busy
-from shmarray._core.core import WeakTable
+from shmarray._core import core
 from shmarray._errors import NotFoundError
 from shmarray._gpu import interface as gpu
 from shmarray._os import process
@@ -222,7 +222,7 @@ class Streams(process.State):
     is_inherited = True
 
     def __init__(self) -> None:
-        self.by_id = WeakTable[str, Ends]()
+        self.by_id = core.WeakTable[str, Ends]()
 
 
 def ends_of(header: Array, rules: Rules) -> Ends:

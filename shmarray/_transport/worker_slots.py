@@ -14,7 +14,6 @@ import multiprocessing
 from shmarray._arrays import Array
 from shmarray._client import Store, attachment
 from shmarray._core import core
-from shmarray._core.core import WeakTable
 from shmarray._gpu import interface as gpu
 from shmarray._os import process
 from shmarray._transport import slots
@@ -93,7 +92,7 @@ class _Mapped(dict[str, Slot]):
 
 class Consumer(process.State):
     def __init__(self) -> None:
-        self.by_worker = WeakTable[int, _Mapped]()
+        self.by_worker = core.WeakTable[int, _Mapped]()
 
     def after_fork(self) -> None:
         for mapped in self.by_worker.values():

@@ -16,7 +16,7 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from shmarray._core.core import WeakTable
+from shmarray._core import core
 from shmarray._interop import adapters
 from shmarray._interop.adapter import OTHER
 from shmarray._os import process
@@ -38,7 +38,7 @@ class Watches(process.State):
     is_inherited = True
 
     def __init__(self) -> None:
-        self.all = WeakTable[int, "Watch"]()
+        self.all = core.WeakTable[int, "Watch"]()
 
 
 class Watch:

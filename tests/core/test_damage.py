@@ -48,8 +48,9 @@ def test_the_board(stop):
             for target in (array, "x", *map(str, range(20))):
                 attempt(take, target)
             assert follower.get() is not None and sa.stats().segments == 1
-        os.unlink(path("board"))
-        take("x")
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path("board"))
+        take("another")
         print(*errors)
     """)
     assert set(errors) <= {"FormatError", "BusyError"}

@@ -1,17 +1,29 @@
 """What a client does without asking the daemon, and the races of that with what the daemon does."""
 
+import itertools
 import os
 import pickle
+import select
 import signal
 from multiprocessing.reduction import ForkingPickler
 
+import psutil
 import pytest
 
 import shmarray as sa
-from shmarray._client import Store
 from shmarray._store import protocol
-from shmarray._store.directory import Directory
-from tests.support import PeerError, entries, frozen, has_exited, kill, start_daemon, store_path, turns, wait_until
+from tests.support import (
+    PeerError,
+    entries,
+    frozen,
+    has_exited,
+    kill_daemon,
+    start_daemon,
+    store_path,
+    turns,
+    wait_until,
+    with_fault_points,
+)
 
 
 @pytest.fixture
@@ -22,15 +34,18 @@ def pid(monkeypatch):
     return sa.stats().daemon_pid
 
 
-def around_the_link(monkeypatch, before, after=int):
-    def link_name(*arguments):
-        before()
-        assert original(*arguments)
-        after()
-        return True
-
-    original = Directory.link_name
-    monkeypatch.setattr(Directory, "link_name", link_name)
+def stopped_at_each_step(creator, code):
+    """Gives a function that lets `creator` finish `code`."""
+    with_fault_points(creator)("from shmarray._store import protocol; protocol.ALLOWANCE_SECONDS = 1000")
+    for moment in itertools.count():
+        creator("sa.zeros(1, name='first').size")
+        creator.begin(f"points.arm({moment}, signal.SIGSTOP); {code}; points.disarm()")
+        process, output = psutil.Process(creator.pid), [creator.process.stdout]
+        wait_until(lambda p=process, o=output: p.status() == psutil.STATUS_STOPPED or select.select(o, [], [], 0)[0])
+        if process.status() != psutil.STATUS_STOPPED:
+            assert creator.result() is None and moment > 4
+            return
+        yield lambda p=process: p.resume() or creator.result()
 
 
 def test_a_run_of_small_arrays_needs_few_requests_and_is_still_counted_and_freed(pid, peer):
@@ -46,17 +61,14 @@ def test_a_run_of_small_arrays_needs_few_requests_and_is_still_counted_and_freed
     wait_until(lambda: not entries("segments") and not entries("pool") and not entries("names"))
 
 
-def test_a_segment_that_is_taken_back_as_a_daemon_starts_is_not_counted(pid, peer, monkeypatch):
-    def permits(*_):
-        monkeypatch.setattr(Store, "permits", original)
-        kill(pid)
-        assert peer("sa.zeros(1).size, sa.stats().segments") == (1, 1)
-        return False
-
-    original = Store.permits
-    monkeypatch.setattr(Store, "permits", permits)
-    assert sa.full(1, 7)[0] == 7
-    assert sa.stats().segments == 0
+def test_a_segment_that_is_made_as_the_daemon_changes_is_counted_once_and_freed(peer):
+    for finish in stopped_at_each_step(peer, "array = sa.full(1, 7)"):
+        kill_daemon()
+        sa.zeros(1)
+        finish()
+        assert (peer("array.item()"), sa.stats().segments) == (7, 1)
+        peer("del array")
+        assert sa.stats().segments == 0
 
 
 def test_a_name_is_gone_and_free_as_soon_as_it_is_dropped(pid):
@@ -84,38 +96,65 @@ def test_of_many_who_take_one_name_at_once_one_gets_it(new_peer):
     assert sorted(owners) == [(number, sa.attach(str(number))[0]) for number in range(500)]
 
 
-def test_one_who_begins_to_wait_as_the_name_is_linked_gets_a_value_that_is_dropped_at_once(pid, peer, monkeypatch):
-    around_the_link(monkeypatch, lambda: peer.begin_waiting("sa.attach('x', timeout=30).item()"))
-    sa.full(1, 7, name="x")
+def test_one_who_begins_to_wait_as_the_name_is_linked_gets_a_value_that_is_dropped_at_once(new_peer):
+    waiter = new_peer()
+    for finish in stopped_at_each_step(new_peer(), "sa.full(1, 7, name='x')"):
+        waiter("announce_when_queued()")
+        found = waiter("sa.attach('x', timeout=30).item()")
+        finish()
+        assert (waiter.result() if found == "queued" else found) == 7
+
+
+def test_that_waiter_gets_a_value_whose_creator_is_killed_at_the_link(peer):
+    array, link = sa.full(1, 7, name="x"), store_path() / "names" / "=x"
+    link.unlink()
+    peer.begin_waiting("sa.attach('x', timeout=30).item()")
+    link.symlink_to(sa.info(array).id)
     assert peer.result() == 7
 
 
-def test_that_waiter_gets_a_kept_value_whose_creator_is_killed_at_the_link(new_peer):
-    creator, waiter = new_peer(), new_peer()
-    creator("""
-        from shmarray._store import protocol
-        from shmarray._store.directory import Directory
-        protocol.ALLOWANCE_SECONDS = 1000
-        sa.zeros(1)
-        original = Directory.link_name
-        def link_and_die(*arguments):
-            print((None, 'linking'), flush=True), input(), original(*arguments), os.kill(os.getpid(), signal.SIGKILL)
-        Directory.link_name = link_and_die
-    """)
-    assert creator("sa.full(1, 7, name='x', keep=True)") == "linking"
-    waiter.begin_waiting("sa.attach('x', timeout=30).item()")
-    creator.begin("")
-    assert waiter.result() == 7 and creator.process.wait() == -signal.SIGKILL
+def test_a_name_that_is_unlinked_before_its_creator_returns_stays_away(new_peer):
+    waiter, seen = new_peer(), set()
+    for finish in stopped_at_each_step(new_peer(), "sa.full(1, 7, name='x', keep=True)"):
+        waiter.begin_waiting("sa.attach('other', timeout=None).size")
+        seen.add(was_linked := sa.exists("x"))
+        sa.unlink("x", missing_ok=True)
+        finish()
+        assert sa.exists("x") != was_linked
+        sa.unlink("x", missing_ok=True)
+        sa.zeros(1, name="other")
+        waiter.result()
     sa.unlink("x")
+    assert seen == {False, True}
 
 
-def test_a_name_that_is_unlinked_before_its_creator_returns_stays_away(pid, new_peer, monkeypatch):
-    waiter, taker = new_peer(), new_peer()
-    around_the_link(
-        monkeypatch, lambda: waiter.begin_waiting("sa.attach('other', timeout=None)"), lambda: taker("sa.unlink('x')")
-    )
-    array = sa.full(1, 7, name="x", keep=True)
-    assert (array[0], sa.names()) == (7, [])
+def test_allowances_do_not_let_the_store_pass_its_capacity(new_peer, monkeypatch):
+    monkeypatch.setenv("SHMARRAY_CAPACITY", "32MiB")
+    peers = [new_peer() for _ in range(2)]
+    for peer in peers:
+        peer("""
+            def fill(arrays=[]):
+                try:
+                    while True: arrays.append(sa.zeros(19_000, "u1"))
+                except sa.StoreFullError: return len(arrays)
+        """)
+        peer("sa.zeros(1).size")
+    large = sa.zeros(31 << 20, "u1")
+    for peer in peers:
+        peer.begin("fill()")
+    assert sum(peer.result() for peer in peers) == ((32 << 20) - large.nbytes - 4096) // 20480
+
+
+def test_a_small_array_in_a_reused_file_has_nothing_of_the_last_one(pid):
+    def make(size):
+        array = sa.zeros(size, "i8")
+        assert not array.any() and sa.info(array).shape == (size,)
+        array[:] = -1
+        return (store_path() / "segments" / sa.info(array).id).stat().st_ino
+
+    sizes = itertools.cycle(range(1, 2000, 300))
+    wait_until(lambda: len({make(next(sizes)) for _ in range(1000)}) < 1000, "a file to be used again")
+    wait_until(lambda: not entries("spares"))
 
 
 def test_a_name_that_was_just_dropped_needs_no_request(pid, peer):

@@ -170,6 +170,7 @@ def test_a_child_that_c_code_forks_does_not_wait_for_the_parents_gpu_thread():
             signal.alarm(20)
             sa.zeros(1)
             os._exit(0)
-        print(os.waitpid(child, 0)[1])
+        print(os.waitpid(child, 0)[1], flush=True)
+        os._exit(0)
     """
     assert python(code) == "0"

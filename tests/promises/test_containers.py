@@ -83,7 +83,7 @@ def test_a_large_array_is_shared_by_name_whatever_dev_shm_is(container, kind):
     second.kill()
     assert first(f"pickle.loads({message}).tolist()") == [9]
     first("wait_until_freed()")
-    first("wait_until(lambda: not any('memfd' in file for file in open_files(sa.stats().daemon_pid)))")
+    first("wait_until(lambda: not any('memfd:shmarray' in file for file in open_files(sa.stats().daemon_pid)))")
 
 
 @contextlib.contextmanager

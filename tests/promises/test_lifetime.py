@@ -14,7 +14,18 @@ import psutil
 import pytest
 
 import shmarray as sa
-from tests.support import MIB, ROOT, entries, frozen, kill, python, store_path, wait_until, wait_until_freed
+from tests.support import (
+    MIB,
+    ROOT,
+    entries,
+    frozen,
+    kill,
+    python,
+    store_path,
+    wait_until,
+    wait_until_freed,
+    with_fault_points,
+)
 
 
 @pytest.mark.parametrize("derive", [lambda a: a[1:], memoryview, lambda a: a.__dlpack__(), lambda a: a.flat])
@@ -28,9 +39,7 @@ def test_any_view_holds_the_memory_and_the_last_one_frees_it(derive):
 
 def test_the_memory_cannot_be_closed_under_an_array():
     array = sa.full(1, 2)
-    with pytest.raises(BufferError):
-        array.base.close()
-    assert array[0] == 2
+    assert array[0] == 2 and not any(hasattr(array.base, method) for method in ("close", "resize", "__exit__"))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +122,7 @@ def test_an_attach_that_the_last_holder_overtakes_gets_a_live_name_or_none(peer)
 
 
 def test_a_reference_sent_while_the_daemon_is_about_to_free_the_memory_holds_it(new_peer):
-    daemon, sender = new_peer(), new_peer()
+    daemon, sender = new_peer(), with_fault_points(new_peer())
     stop_at = """
         def stop(frame, event, _):
             if event == "call" and frame.f_code.co_name == {!r}:
@@ -132,8 +141,7 @@ def test_a_reference_sent_while_the_daemon_is_about_to_free_the_memory_holds_it(
     daemon.result()
 
     # The sender has seen a holder, and then the daemon sees none. Neither has locked yet.
-    sender(stop_at.format("become_holder"))
-    sender.begin("sys.setprofile(stop) or bytes(ForkingPickler.dumps(sa.attach('x')))")
+    sender.begin("points.arm(1, signal.SIGSTOP) and 0 or bytes(ForkingPickler.dumps(sa.attach('x')))")
     wait_until_stopped(sender)
     del array
     wait_until_stopped(daemon)
@@ -201,7 +209,7 @@ def test_a_name_never_shows_partial_data(peer, make):
 
 
 def test_arrays_cost_no_descriptor_and_no_thread():
-    process, first = psutil.Process(), sa.zeros(1)
+    process, first = psutil.Process(), sa.zeros(1, name="first")
     descriptors, threads = process.num_fds(), set(threading.enumerate())
     arrays = [first, *(sa.zeros(1, name=str(i)) for i in range(200)), sa.share(np.ones(4 * MIB))]
     arrays += [sa.attach(str(i), mode="r") for i in range(200)]

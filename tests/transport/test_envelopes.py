@@ -180,7 +180,7 @@ def test_such_a_child_does_not_wait_for_a_thread_of_its_parent():
     ending = """
     import threading
     from shmarray._os import process
-    (thread := threading.Thread(target=process.guard.acquire)).start(), thread.join()
+    (thread := threading.Thread(target=(holding := process.guard()).__enter__)).start(), thread.join()
     in_child(lambda: q.put(np.ones(100_000)))
     print(q.qsize(), flush=True)
     os._exit(0)
