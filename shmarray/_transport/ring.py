@@ -277,7 +277,7 @@ class Ring:
         if slot is not None:
             slot.set_leased(reader, True)
             # A writer that drops moves OLDEST and then looks at the flag, so at least one of the two sees the other.
-            (core.full_fence if self.drops else fence)()
+            (core.full_fence if self.drops else core.fence)()
         if words[_OLDEST] > position:
             if slot is not None:
                 slot.set_leased(reader, False)

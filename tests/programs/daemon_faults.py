@@ -36,7 +36,8 @@ def start_doomed_daemon(moment, fault, tell):
             shmarrayd.main.main()
         finally:
             os._exit(1)
-    wait_until(lambda: (store_path() / "daemon.sock").exists() or psutil.Process(daemon).status() == "zombie")
+    process = psutil.Process(daemon)
+    wait_until(lambda: (store_path() / "daemon.sock").exists() or process.status() in ("zombie", "stopped"))
     return daemon
 
 

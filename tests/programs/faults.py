@@ -365,14 +365,18 @@ class FileMapper(OnDisk):
 
 
 class DiskCacheWriter(OnDisk):
+    def cache(self):
+        # `CacheWriter` is struck while it identifies its data set.
+        return sa.data.cached([DATA, DATA], "cache", directory=self.folder, version="1")
+
     def act(self):
-        assert np.array_equal(sa.data.cached([DATA, DATA], "cache", directory=self.folder)[0], DATA)
+        assert np.array_equal(self.cache()[0], DATA)
 
     def bystand(self):
         pass
 
     def check(self):
-        assert all(np.array_equal(each, DATA) for each in sa.data.cached([DATA, DATA], "cache", directory=self.folder))
+        assert all(np.array_equal(each, DATA) for each in self.cache())
         (self.path,) = self.folder.glob("cache-*")
         super().check()
 
