@@ -36,8 +36,9 @@ SIZES = [16, 16, 600, 4000, 9000, 20_000] * 4 + [300_000]
 HANG_SECONDS = 30
 # One kill in this many is that of the daemon, its keeper or its GPU worker.
 DAEMON_SHARE = 10
-# The store's /dev/shm is this small, so that much of it overflows.
-SHM_SIZE = "12m"
+# The store's /dev/shm is this small. For half of the time a file takes most of it, so that much overflows. Otherwise
+# there is room for the small segments that clients make by themselves.
+SHM_SIZE, BALLAST = "76m", 64 << 20
 # The daemon is spared after this share of the kills, so that one process's memory can be followed.
 DAEMON_SPARED_FROM = 0.5
 # For each worker, and for those that replace it. IN_GET is 1 while it may have a message that it has not counted.
@@ -150,10 +151,20 @@ class Worker:
             self.hold(pickle.loads(self.mailbox[1].recv(LARGEST_LETTER, socket.MSG_DONTWAIT)))
 
     def lock(self, _):
-        with sa.lock("the lock"):
+        target, timeout = self.rng.choice(["the lock", self.lock_owner]), self.rng.choice([None, None, 0, 0.001])
+        with contextlib.suppress(*[sa.WaitTimeoutError] * (timeout is not None)), sa.lock(target, timeout=timeout):
             self.lock_owner[0] = os.getpid()
             os.sched_yield()
             self.counters[CORRUPT] += self.lock_owner[0] != os.getpid()
+
+    def contest(self, _):
+        """Nobody replaces this name, so it stays with whoever has got it, until that one drops it."""
+        for _ in range(3):
+            with contextlib.suppress(sa.ExistsError):
+                ours = sa.full(self.rng.randrange(1, 2000), mark := self.rng.getrandbits(60), name="contested")
+                os.sched_yield()
+                self.counters[CORRUPT] += not ((sa.attach("contested", mode="c") == mark).all() and ours[0] == mark)
+                del ours
 
     def share_object(self, name):
         parts = {"new": make(self.rng), "list": sa.SharedList([make(self.rng)[:16] * 0, "text"]), "held": self.held[:2]}
@@ -215,7 +226,7 @@ class Worker:
         racing = (self.share, self.attach, self.unlink, self.set_keep, self.look, self.attach_object, self.attach_file)
         racing += (self.on_gpu,) * uses_gpu
         others = (self.rename, self.get_or_create, self.drop, self.zeros, self.send, self.receive, self.lock)
-        others += self.share_object, self.append, self.map_file
+        others += self.share_object, self.append, self.map_file, self.contest
         others += self.put, self.get, self.publish, self.listen
         while True:
             operation = self.rng.choice((*racing, *others, self.share, self.attach, self.drop))
@@ -246,10 +257,21 @@ def kill_daemon_or_helper(daemon, rng):
     sa.stats(), sa.stats()
 
 
+def toggle_ballast():
+    with open(os.environ["SOAK_BALLAST"], "ab") as ballast:
+        if ballast.tell():
+            ballast.truncate(0)
+        else:
+            # Not its last MiBs: the queue's ring and the vector cannot move to overflow memory.
+            size = min(BALLAST, shutil.disk_usage("/dev/shm").free - (8 << 20))
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(ballast.fileno(), 0, size)
+
+
 def supervise(options, counters, results):
     """Runs in a process of its own: as the workers' parent, it guards their tickets until it exits."""
     rng, mailbox = random.Random(options.seed), socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-    lock_owner = np.frombuffer(mmap.mmap(-1, 8), np.int64)
+    lock_owner = sa.zeros(1, int, name="the lock")
     shape = options.processes, max(options.operations, 1000 * options.kills, 100_000), 2
     ledger = np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8).reshape(shape)
     streams = sa.Queue(16), (sa.Topic(4), sa.Topic(4, when_full="wait")), ledger
@@ -285,6 +307,8 @@ def supervise(options, counters, results):
                 elif time.monotonic() - since > HANG_SECONDS:
                     results["hangs"] += 1
                     return
+            if "SOAK_BALLAST" in os.environ and rng.random() < 0.02:
+                toggle_ballast()
             share = results["kills"] / options.kills
             if share >= 1 or counters[:, DONE].sum() < share * options.operations:
                 continue
@@ -317,7 +341,7 @@ def bytes_left():
     for name in sa.names():
         with contextlib.suppress(sa.NotFoundError):
             sa.unlink(name)
-    folders = [os.path.join(store.current().path, part) for part in ("segments", "pool", "holds", "names")]
+    folders = [os.path.join(store.current().path, part) for part in ("segments", "pool", "spares", "holds", "names")]
     deadline = time.monotonic() + HANG_SECONDS
     while True:
         with contextlib.suppress(FileNotFoundError):
@@ -378,6 +402,8 @@ def prepare(options):
         if not shutil.which("unshare") or subprocess.run([*wrapper, "true"], stderr=subprocess.DEVNULL).returncode:
             print("This machine allows no mount namespace, so nothing will overflow")
             wrapper = []
+        else:
+            environment["SOAK_BALLAST"] = "/dev/shm/ballast"
         return subprocess.run([*wrapper, sys.executable, *sys.argv], env=environment).returncode
 
 
