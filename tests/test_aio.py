@@ -146,6 +146,32 @@ async def test_a_lock_belongs_to_its_task(peer):
     wait_until(lambda: not turns())
 
 
+@in_a_loop
+async def test_a_task_that_does_not_wait_is_refused_at_once_beside_one_that_does():
+    async with sa.aio.lock("x"):
+        waiting = await started(sa.aio.lock("x").__aenter__())
+        for timeout in (0, 1e-6):
+            with pytest.raises(sa.WaitTimeoutError):
+                await asyncio.create_task(sa.aio.lock("x", timeout=timeout).__aenter__())
+        await cancel(waiting)
+
+
+@in_a_loop
+async def test_tasks_get_a_lock_in_order_and_need_a_thread_only_to_start_the_daemon(monkeypatch):
+    async def take(target, number):
+        async with sa.aio.lock(target):
+            order.append(number)
+            await asyncio.sleep(0)
+
+    order = []
+    await asyncio.gather(*(take("x", number) for number in range(20)))
+    array = sa.zeros(1, name="y")
+    monkeypatch.delattr(threading.Thread, "start")
+    for target in ("y", array):
+        await asyncio.gather(*(take(target, number) for number in range(20)))
+    assert order == [*range(20)] * 3
+
+
 @pytest.mark.parametrize("kind", ["plain", "coroutine", "lambda"])
 @in_a_loop
 async def test_one_of_many_tasks_builds(kind):

@@ -33,11 +33,11 @@ class Claim:
             return False
         return in_place and os.fstat(self.lock.fileno()).st_nlink > 0
 
-    def clear_away(self) -> None:
+    def clear_away(self, *, may_be_empty: bool = True) -> None:
         """Remove the socket, and the whole directory if it holds nothing."""
         directory = self.directory
         directory.remove(SOCKET)
-        if any(directory.entries(folder) for folder in FOLDERS):
+        if not may_be_empty or any(directory.entries(folder) for folder in FOLDERS):
             return
         try:
             if not locks.clear_away(directory):

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from shmarray._errors import Error
 from shmarray._os import File, inotify
 from shmarray._store import protocol, refcount, trailer
-from shmarray._store.directory import KEEPER_SOCKET, SEGMENTS, Directory
+from shmarray._store.directory import BOARD, KEEPER_SOCKET, SEGMENTS, Directory
 from shmarrayd import forking
 
 # Between two starts of a daemon that keeps dying, two forks that fail, and looks at the directory without inotify.
@@ -198,7 +198,8 @@ class Keeper:
         return True
 
     def _entry_of(self, kept: str) -> str:
-        return os.path.join(self._path, SEGMENTS, kept.removesuffix(protocol.FILE_SUFFIX))
+        entry = kept if kept == BOARD else f"{SEGMENTS}/{kept.removesuffix(protocol.FILE_SUFFIX)}"
+        return os.path.join(self._path, entry)
 
     def _lock_file_of(self, kept: str) -> str:
         """The file on which the segment's holders have their locks."""

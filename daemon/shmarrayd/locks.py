@@ -38,7 +38,7 @@ class Locks:
             self._open()
         except (FileNotFoundError, FormatError):
             keeping.forget(BOARD)
-            with contextlib.suppress(StoreFullError):
+            with contextlib.suppress(StoreFullError, DaemonError):
                 self._create(overflow=False)
 
     def files(self) -> tuple[Open, Open]:
@@ -57,6 +57,7 @@ class Locks:
 
     def _create(self, *, overflow: bool) -> None:
         """With `overflow` the file stays empty, as the entry of an overflow segment does."""
+        _remove_lock_files(self._directory)
         try:
             with self._directory.open(_DRAFT, os.O_RDWR | os.O_CREAT | os.O_TRUNC) as file:
                 memory = overflow_memory.new_memory(BOARD.encode()) if overflow else file
@@ -134,6 +135,8 @@ class Locks:
 
 
 def _close_if_unused(board: core.Board) -> bool:
+    if board.sweep():
+        return False
     # In this order, since a client joins a queue and then looks whether the board is closed.
     board.set_closed(True)
     is_unused = not board.sweep()
@@ -142,12 +145,15 @@ def _close_if_unused(board: core.Board) -> bool:
 
 
 def shut_out_earlier_release(directory: Directory) -> None:
+    os.makedirs(directory.short_path(_BARRIER), exist_ok=True)
+
+
+def _remove_lock_files(directory: Directory) -> None:
     for entry in directory.entries(_FOLDER):
         with contextlib.suppress(IsADirectoryError), directory.open(f"{_FOLDER}/{entry}", os.O_RDWR) as file:
             if not core.try_lock(file.fileno(), core.EXCLUSIVE):
                 raise DaemonError("a process of shmarray 0.1 holds a lock in this store; let it finish, and upgrade it")
             directory.remove(f"{_FOLDER}/{entry}")
-    os.makedirs(directory.short_path(_BARRIER), exist_ok=True)
 
 
 def clear_away(directory: Directory) -> bool:
@@ -156,6 +162,8 @@ def clear_away(directory: Directory) -> bool:
         if not _close_if_unused(boards.open_in(directory)):
             return False
     directory.remove(BOARD)
+    with contextlib.suppress(DaemonError):
+        _remove_lock_files(directory)
     with contextlib.suppress(FileNotFoundError):
         os.rmdir(_BARRIER, dir_fd=directory.fd)
     with contextlib.suppress(FileNotFoundError):

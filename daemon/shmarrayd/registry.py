@@ -102,10 +102,10 @@ class Registry:
         if self._claim.is_intact():
             self._allocator.make_room()
             self._end_takeovers()
-            self._locks.close_if_unused()
+            has_no_locks = self._locks.close_if_unused()
             self._keeping.leave()
             overflow_memory.forget(self._claim.directory, self._keeping.kept)
-            self._claim.clear_away()
+            self._claim.clear_away(may_be_empty=has_no_locks)
         else:
             self._locks.close()
 

@@ -65,10 +65,10 @@ class Watcher:
         return self._inotify is not None
 
     def watch_file(self, path: str, closed: Callback, touched: Callback | None = None) -> None:
-        """Report the last writable closes of one file, and changes to its times."""
+        """Report the last writable closes of one file, and reads of it or changes to its times."""
         if self._inotify is not None:
             try:
-                watch = self._inotify.watch(path, inotify.CLOSE_WRITE | inotify.ATTRIB * bool(touched))
+                watch = self._inotify.watch(path, inotify.CLOSE_WRITE | inotify.TOUCHED * bool(touched))
                 self._closed[watch], self._touched[watch] = lambda _: closed(), touched or closed
             except OSError as error:
                 self._fall_back(error)
@@ -110,7 +110,7 @@ class Watcher:
                 # Its close would make the daemon count it too, if it is still alive then.
                 if (watch, inotify.CLOSE_WRITE, name) not in events:
                     self._arrived(os.fsdecode(name))
-            elif mask & inotify.ATTRIB:
+            elif mask & inotify.TOUCHED:
                 self._touched.get(watch, int)()
             elif watch in self._closed:
                 self._closed[watch](os.fsdecode(name))

@@ -44,7 +44,7 @@ def tidied(store: Store) -> Directory | None:
         return store.directory
     if len(segments := directory.entries(SEGMENTS, FEW_SEGMENTS + 1)) > FEW_SEGMENTS:
         start_daemon(store)
-    elif directory.has_dead_files() or not all(_needs_no_daemon(directory, segment) for segment in segments):
+    elif directory.has_dead_files() or not all(needs_no_daemon(directory, segment) for segment in segments):
         ensure_daemon(store)
     return store.directory
 
@@ -58,7 +58,7 @@ def _open(directory: Directory, segment: str) -> core.Handle | None:
     return file if directory.has(f"segments/{segment}") else None
 
 
-def _needs_no_daemon(directory: Directory, segment: str) -> bool:
+def needs_no_daemon(directory: Directory, segment: str) -> bool:
     file = _open(directory, segment)
     if file is None:
         return True

@@ -66,6 +66,9 @@ class Exchange:
 
     def sent(self) -> None:
         self.step = RECEIVE
+        # The waiter has its place already, so its own timeout holds even if the daemon is stopped.
+        if type(self._request) is protocol.AwaitTurn and self._until < self.deadline:
+            self.reply, self.deadline, self._is_queued = protocol.Queued(), self._until, True
 
     def received(self, packet: bytes) -> None:
         self.reply = reply = protocol.decode_reply(packet)

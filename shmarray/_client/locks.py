@@ -106,7 +106,9 @@ async def await_turn(turn: core.Turn, key: bytes, store: Store, until: float) ->
 
     if turn.rivals_here(await await_board(store)):
         raise DeadlockError("this task already holds that lock; waiting for it would never end")
-    async with turns.turn(store, key, until=until if until > time.monotonic() else math.inf) as line:
+    # One that does not wait must not stand behind those that do.
+    waits = until > time.monotonic()
+    async with turns.turn(store, key, waits, until=until if waits else math.inf) as line:
         while line is not None and await await_board(store):
             if (ahead := ahead_of(turn, store)) is None:
                 return True

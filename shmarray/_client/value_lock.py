@@ -55,10 +55,17 @@ class ValueLock(core.Lock):
     if sys.version_info >= (3, 14):
         # It may raise KeyboardInterrupt just after an `__enter__` in C, and skip `__exit__`: CPython's bug 148874.
         def __enter__(self) -> None:
-            return self.entered
+            return core.Entering(self).done
 
     def look_up(self) -> Keys:
         return _keys_of_name(self.store, self.target) if isinstance(self.target, str) else _keys_of_value(self.target)
+
+    def may_need_daemon(self) -> bool:
+        """Whether `look_up` may."""
+        if self.store.usable_board() is None or (directory := self.store.opened()) is None:
+            return True
+        segment = directory.resolve(self.target) if isinstance(self.target, str) else self.target.id
+        return segment is not None and not catalog.needs_no_daemon(directory, segment)
 
     def wait(self, turn: core.Turn, until: float) -> None:
         if not locks.wait(turn, self.store, until):
@@ -90,15 +97,11 @@ class TaskLock:
     async def __aenter__(self) -> None:
         import asyncio
 
-        from shmarray._client.async_connection import in_thread
-
         lock, turns = self._lock, list[core.Turn]()
         until = time.monotonic() + lock.seconds
         try:
             for index in range(2):
-                # In a thread, since it may ask the daemon.
-                keys = lock.keys if lock.keys is not None and lock.keys[0] else await in_thread(lock.fresh_keys)
-                if (key := keys[1:][index]) is None:
+                if (key := (await self._keys())[1:][index]) is None:
                     continue
                 turns.append(core.Turn(key, id(asyncio.current_task())))
                 if await locks.await_turn(turns[-1], key, lock.store, until):
@@ -108,6 +111,15 @@ class TaskLock:
         except BaseException:
             _leave(turns)
             raise
+
+    async def _keys(self) -> Keys:
+        from shmarray._client import async_connection, turns
+
+        # In a line, so that no task passes one whose look takes a thread.
+        async with turns.turn((lock := self._lock).store, getattr(lock.target, "id", lock.target)):
+            if (lock.keys is not None and lock.keys[0]) or not lock.may_need_daemon():
+                return lock.fresh_keys()
+            return await async_connection.in_thread(lock.fresh_keys)
 
     async def __aexit__(self, *_: object) -> None:
         _leave(self._turns)

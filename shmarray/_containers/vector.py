@@ -305,7 +305,9 @@ class _Numbers(NamedTuple):
     def of(cls, dtype: dtypes.DType, count: int) -> "_Numbers | None":
         if dtype.isbuiltin != 1 or dtype.char not in "bBhHiIlLqQfd":
             return None
-        return cls(float if dtype.kind == "f" else int, struct.Struct(f"{count}{dtype.char}").pack)
+        # Only with "=" does a float that is too large raise.
+        kind, checked = (float, "=") if dtype.kind == "f" else (int, "")
+        return cls(kind, struct.Struct(f"{checked}{count}{dtype.char}").pack)
 
 
 def _string_type_of(dtype: Any) -> type | None:

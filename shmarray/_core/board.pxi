@@ -58,8 +58,10 @@ cdef class Board:
     cdef Handle file
     cdef Mapping mapping
     cdef Layout *shared
-    cdef bytes path
-    cdef uint64_t token, generation
+    cdef readonly bytes path
+    cdef readonly uint64_t token
+    cdef uint64_t generation
+    cdef object __weakref__
     cdef void *sign_of_life
     cdef off_t file_size
     # The bytes that are known to exist, so that a damaged count of rows cannot lead to a bus error.
@@ -121,11 +123,13 @@ cdef class Board:
 
     cdef bint tell_waiters(self, Place *place) noexcept:
         """That its ticket has changed. True if any was asleep."""
+        cdef char byte
         cdef uint64_t awaited = exchange(&place.awaited, 0) if load(&place.awaited) else 0
         step()
         if awaited & BY_SLEEPER:
             futex_wake(low_half(&place.ticket))
-        if awaited & BY_DAEMON:
+        # A read is an event too, and works after the process has changed its user or its root.
+        if awaited & BY_DAEMON and not (self.file.is_ours() and unistd.pread(self.file.entry.fd, &byte, 1, 0) > 0):
             utimensat(AT_FDCWD, self.path, NULL, 0)
         return awaited & BY_SLEEPER
 

@@ -150,12 +150,16 @@ class Board:
     """`file` has the locks that show who lives. `memory` is another open file, which a forked child's mapping keeps."""
 
     def __new__(cls, path: bytes, file: Handle, memory: Handle, token: int) -> Self: ...
+    @property
+    def path(self) -> bytes: ...
+    @property
+    def token(self) -> int: ...
     def is_usable(self) -> bool:
         """False once it is closed or deleted, or this process has forked or closed its descriptors."""
     def sweep(self) -> int:
         """Clear the places of the dead, and count the others."""
     def watch(self, number: int, ticket: int) -> bool:
-        """Whether a place still has that ticket. If so, the file is touched when that changes."""
+        """Whether a place still has that ticket. If so, the file is read or touched when that changes."""
     def tickets(self) -> list[int]: ...
     def set_closed(self, is_closed: bool) -> None: ...
     def stamp(self, name: bytes) -> Stamp:
@@ -182,6 +186,7 @@ class Turn:
         """Go to the end of the queue. False if the board has no room."""
     def is_queued(self) -> bool:
         """On a board that is still usable."""
+    def has_come(self) -> bool: ...
     def ahead(self) -> tuple[int, int] | None:
         """The number and the ticket of the living place just ahead. None if it has the lock."""
     def wait(self, seconds: float) -> None:
@@ -203,14 +208,18 @@ class Lock:
     def seconds(self) -> float: ...
     @property
     def keys(self) -> _Keys | None: ...
-    @property
-    def entered(self) -> None:
-        """Reading it is `__enter__`."""
     def fresh_keys(self) -> _Keys: ...
     def __enter__(self) -> None: ...
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None: ...
     def append(self, mapping: Mapping, element: bytes) -> bool:
         """Add to a growing segment, under the lock. False if more of it must be committed first."""
+
+@final
+class Entering:
+    def __new__(cls, lock: Lock) -> Self: ...
+    @property
+    def done(self) -> None:
+        """Reading it is the lock's `__enter__`, but no call, after which Python would look for a Ctrl-C."""
 
 # access.pxi
 

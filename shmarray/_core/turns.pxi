@@ -78,6 +78,10 @@ cdef class Turn:
                     found, ticket[0] = row, seen
         return found
 
+    def has_come(self):
+        cdef uint64_t ticket = 0
+        return self.place != NULL and self.row_ahead(&ticket) < 0
+
     def ahead(self):
         cdef uint64_t ticket = 0
         if self.place == NULL:
@@ -188,10 +192,6 @@ cdef class Lock:
         with cython.critical_section(self):
             self.turns = turns
 
-    @property
-    def entered(self):
-        Lock.__enter__(self)
-
     def __exit__(self, kind=None, error=None, traceback=None):
         with cython.critical_section(self):
             turns, self.turns = self.turns, None
@@ -204,6 +204,18 @@ cdef class Lock:
             return mapping.append(<char *>element, len(element))
         finally:
             leave_both(turns)
+
+
+@cython.final
+cdef class Entering:
+    cdef Lock lock
+
+    def __cinit__(self, Lock lock not None):
+        self.lock = lock
+
+    @property
+    def done(self):
+        Lock.__enter__(self.lock)
 
 
 cdef void leave_both(tuple turns) noexcept:

@@ -7,7 +7,8 @@ import struct
 
 from shmarray._os.libc import last_error, libc
 
-ATTRIB = 0x4
+# A read, or a change of times.
+TOUCHED = 0x1 | 0x4
 CLOSE_WRITE = 0x8
 MOVED_FROM = 0x40
 MOVED_TO = 0x80

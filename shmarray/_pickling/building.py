@@ -35,7 +35,7 @@ class Request(NamedTuple):
         return core.Turn(locks.key_of(self.name, b"build"))
 
     def require_turn(self, turn: core.Turn) -> None:
-        if not turn.is_queued() or turn.ahead() is not None:
+        if not turn.has_come():
             raise self.still_being_built()
 
     def claim(self, held: core.Turn, task: object = None) -> None:
@@ -178,13 +178,16 @@ def _use(request: Request, found: Mapping) -> Any:
 def _publish(request: Request, obj: object, *, replace: bool) -> Any:
     store, name, keep, version, mode, _, inherited = request
     naming = Naming(name, inherited if keep is None else keep, replace, inherits=keep is None)
-    try:
-        value, shared = sharing.put(store, obj, naming, version=version, depth=4)
-    except ExistsError:
-        # Somebody used plain `share` meanwhile. We keep their value if it has the right version.
-        if (found := values.attacher.by_name(store, name, mode)) is not None and request.accepts(found):
-            return _use(request, found)
-        value, shared = sharing.put(store, obj, naming._replace(replace=True), version=version, depth=4)
+    while True:
+        try:
+            value, shared = sharing.put(store, obj, naming, version=version, depth=4)
+            break
+        except ExistsError:
+            # Somebody used plain `share` meanwhile. We keep their value if it has the right version.
+            if (found := values.attacher.by_name(store, name, mode)) is not None and request.accepts(found):
+                return _use(request, found)
+            naming = naming._replace(replace=found is not None)
+            del found
     if mode != "r+" or value.mode != "r+" or value.descriptor.refers:
         return values.rebuild(values.attacher.by_id(store, value.id, mode, through_hold=False))
     return shared

@@ -12,18 +12,22 @@ def empty(size: int) -> bytes:
     return core.BOARD_LAYOUT.to_bytes(8, sys.byteorder).ljust(size, b"\0")
 
 
-class Token(process.State):
-    """What names this process on any board."""
-
+class Boards(process.State):
     def __init__(self) -> None:
-        self.number = 1 + int.from_bytes(os.urandom(8), "little") // 4
+        self.open = core.WeakTable[int, core.Board]()
 
 
 def adopt(store_path: str, file: core.Handle, memory: core.Handle) -> core.Board:
     """It raises `FormatError` if `memory` is empty or damaged."""
     process.notice_fork()
-    with memory:
-        return core.Board(os.fsencode(os.path.join(store_path, BOARD)), file, memory, process.current[Token].number)
+    path, boards = os.fsencode(os.path.join(store_path, BOARD)), process.current[Boards].open
+    with memory, process.guard():
+        # A process must know its own places. But a token that has been seen dead must stay so.
+        earlier = [board for board in boards.values() if board.path == path]
+        token = earlier[0].token if earlier else 1 + int.from_bytes(os.urandom(8), "little") // 4
+        board = core.Board(path, file, memory, token)
+        boards[id(board)] = board
+    return board
 
 
 def open_in(directory: Directory) -> core.Board:

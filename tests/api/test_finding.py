@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import shmarray as sa
+from shmarray._pickling import values
 from tests import support
 from tests.support import PeerError, frozen, kill, kill_daemon, wait_until
 
@@ -80,6 +81,24 @@ def test_a_factory_may_return_shared_memory_or_publish_it_itself():
     assert sa.get_or_create("y", lambda: sa.full(1, 2, name="y"), keep=True)[0] == 2
     sa.unlink("y")
     assert sa.info(sa.get_or_create("z", lambda: sa.full(1, 3, name="z"), version="1")).version == "1"
+
+
+def test_a_value_that_appears_while_it_is_built_is_not_replaced():
+    def by_name(*arguments):
+        """The first rival dies just before this look, and the second comes just after it."""
+        del values.attacher.by_name
+        rivals.clear()
+        found = values.attacher.by_name(*arguments)
+        rivals.append(sa.full(1, 2, name="x"))
+        return found
+
+    def factory():
+        rivals.append(sa.full(1, 1, name="x"))
+        values.attacher.by_name = by_name
+        return np.full(1, 3)
+
+    rivals = []
+    assert (sa.get_or_create("x", factory)[0], sa.info(rivals[0]).name) == (2, "x")
 
 
 def test_get_or_create_refuses_itself_and_honours_its_timeout(peer):

@@ -337,3 +337,9 @@ def test_a_vector_that_was_itself_sent_and_stored_still_frees():
     vector.resize(MIB)
     vector.resize(0)
     assert used() < MIB
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("f4", 1e39), ("float32x2", [1.0, 1e39])])
+def test_append_warns_of_a_float_that_overflows_as_extend_does(dtype, value):
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        sa.Vector(dtype).append(value)

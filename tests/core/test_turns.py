@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import os
 import shutil
 import signal
@@ -13,8 +14,10 @@ import numpy as np
 import pytest
 
 import shmarray as sa
+from shmarray._core import core
 from tests.support import (
     PeerError,
+    entries,
     frozen,
     kill_daemon,
     python,
@@ -180,10 +183,46 @@ def test_in_a_full_dev_shm_locks_work_and_outlive_the_daemon():
         with sa.lock(array):
             os.kill(sa.stats().daemon_pid, signal.SIGKILL)
             print(b"is taken" in subprocess.run(other, capture_output=True).stderr)
+        del array
+        with sa.lock("x"):
+            subprocess.run([sys.executable, "-m", "shmarray", "daemon", "stop"], capture_output=True, check=True)
+            print(b"is taken" in subprocess.run(other, capture_output=True).stderr)
         print(subprocess.run(other).returncode)
     """
     wrapper = "env", "SHMARRAY_DIR=", "unshare", "-Urm", "sh", "-c", script, "sh"
-    assert python(code, wrapper=wrapper).split() == ["True", "0"]
+    assert python(code, wrapper=wrapper).split() == ["True", "True", "0"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_an_owner_that_has_changed_its_user_still_wakes_the_next(new_peer):
+    owner, waiter = new_peer(), new_peer()
+    owner("held = sa.lock('x'); held.__enter__()")
+    waiter.begin_waiting("sa.lock('x').__enter__()")
+    owner("os.seteuid(65534); held.__exit__()")
+    assert waiter.result() is None
+
+
+def test_a_timeout_holds_while_the_daemon_is_stopped(peer):
+    peer("held = sa.lock('x'); held.__enter__()")
+    with frozen(sa.stats().daemon_pid), pytest.raises(sa.WaitTimeoutError), sa.lock("x", timeout=0.1):
+        pass
+
+
+def test_looking_at_its_attributes_does_not_take_it():
+    guard = sa.lock("x")
+    assert inspect.getmembers(guard) and turns() == 0
+
+
+def test_no_board_is_made_while_a_lock_of_the_earlier_release_is_held():
+    (store_path() / "locks").mkdir(parents=True)
+    store_path().chmod(0o700)
+    with open(store_path() / "locks" / "name=x", "w") as file:
+        core.try_lock(file.fileno(), core.EXCLUSIVE)
+        with pytest.raises(sa.DaemonError, match="0.1 holds a lock.*upgrade"), sa.lock("x"):
+            pass
+        assert sa.full(100_000, 7, name="works")[0] == 7
+    with sa.lock("x"):
+        assert entries("locks") == ["this store needs shmarray 0.2 or later; upgrade"]
 
 
 def test_a_follower_sees_each_replacement_at_once_and_otherwise_asks_nothing(peer):
