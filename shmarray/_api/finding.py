@@ -121,11 +121,12 @@ def lock(name_or_array: object, *, timeout: float | None = None) -> AbstractCont
         ...     counter += 1
     """
     seconds = math.inf if timeout is None else arguments.timeout_seconds(timeout)
+    if isinstance(name_or_array, str):
+        store = stores.current()
+        if (keys := store.lock_keys.get(name_or_array)) is None:
+            names.encode(name_or_array)
+        return ValueLock(store, name_or_array, seconds, keys)
     value: Any = name_or_array.base if type(name_or_array) is np.ndarray else None
     if type(value) is not Mapping:
-        if isinstance(name_or_array, str):
-            if (keys := (store := stores.current()).lock_keys.get(name_or_array)) is None:
-                names.encode(name_or_array)
-            return ValueLock(store, name_or_array, seconds, keys)
         value = values.value_of(name_or_array)
     return ValueLock(value.store, value, seconds, value.lock_keys)

@@ -17,7 +17,7 @@ from shmarray._errors import Error, StoreFullError
 from shmarray._os import native, process
 from shmarray._store import protocol
 
-_SHORT_WAIT = 0.02
+_MOMENT, _SHORT_WAIT = 0.0002, 0.02
 
 
 class DeadlockError(Error, RuntimeError):
@@ -85,6 +85,9 @@ def ahead_of(turn: core.Turn, store: Store) -> tuple[int, int] | None:
 def wait(turn: core.Turn, store: Store, until: float) -> bool:
     """False if the lock is still taken at the monotonic time `until`."""
     patience = 0.0 if native.has_green_threads() else _SHORT_WAIT
+    # Most waits are over in microseconds, and then need none of the checks below.
+    if patience and until > time.monotonic() and turn.wait(_MOMENT):
+        return True
     while (ahead := ahead_of(turn, store)) is not None:
         if turn.rivals_here(board_of(store)):
             raise DeadlockError(

@@ -104,18 +104,19 @@ cdef class Access:
 @cython.final
 cdef class Selector:
     cdef object select, first, second
+    cdef dict module
     cdef tuple last
     cdef public object before
 
     def __cinit__(self, select, bytes first, bytes second):
-        self.select, self.first, self.second = select, first, second
+        self.select, self.first, self.second, self.module = select, first, second, vars(os)
 
     def __call__(self):
         cdef tuple last
         if self.before is not None:
             self.before()
         # A program may replace `os.environ` itself. The real one's own `get` would take as long as a lock does.
-        if type(raw := getattr(os.environ, "_data", None)) is not dict:
+        if type(raw := getattr(self.module.get("environ"), "_data", None)) is not dict:
             return self.select()
         first, second, user = (<dict>raw).get(self.first), (<dict>raw).get(self.second), unistd.geteuid()
         with cython.critical_section(self):

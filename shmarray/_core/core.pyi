@@ -189,8 +189,8 @@ class Turn:
     def has_come(self) -> bool: ...
     def ahead(self) -> tuple[int, int] | None:
         """The number and the ticket of the living place just ahead. None if it has the lock."""
-    def wait(self, seconds: float) -> None:
-        """Until it has the lock. It does not notice that one who is ahead has died."""
+    def wait(self, seconds: float) -> bool:
+        """Whether it has got the lock. It does not notice that one who is ahead has died."""
     def rivals_here(self, board: Board) -> bool:
         """Whether its task, or without one this thread, has another place in the queue."""
     def close(self) -> None: ...

@@ -100,7 +100,7 @@ cdef class Turn:
         while self.place != NULL and (row := self.row_ahead(&ticket)) >= 0:
             PyErr_CheckSignals()
             if (seconds := until - clock_seconds(CLOCK_MONOTONIC)) <= 0:
-                return
+                return False
             place, spins = &board.shared.rows[row][self.column], SPINS
             with nogil:
                 while spins and load(&place.ticket) == ticket:
@@ -110,6 +110,7 @@ cdef class Turn:
                     fetch_or(&place.awaited, BY_SLEEPER)
                     step()
                     futex_wait(low_half(&place.ticket), <uint32_t>ticket, seconds)
+        return self.place != NULL and board.generation == generation and not load(&board.shared.is_closed)
 
     def rivals_here(self, Board board not None):
         cdef uint64_t thread = this_thread(), own = 0 if self.place == NULL else self.ticket
@@ -153,7 +154,10 @@ cdef class Lock:
     def __cinit__(self, store, target, double seconds, tuple keys):
         self.store, self.target, self.seconds, self.keys = store, target, seconds, keys
 
-    cpdef tuple fresh_keys(self):
+    def fresh_keys(self):
+        return self.present_keys()
+
+    cdef tuple present_keys(self):
         cdef tuple keys
         with cython.critical_section(self):
             keys = self.keys
@@ -166,14 +170,14 @@ cdef class Lock:
     cdef tuple take_both(self):
         cdef Turn first = None, second = None
         cdef double until = self.seconds if self.seconds == INFINITY else clock_seconds(CLOCK_MONOTONIC) + self.seconds
-        cdef tuple keys = self.fresh_keys()
+        cdef tuple keys = self.present_keys()
         cdef Board board = (<Stamp?>keys[0]).board
         if board is not None and board.generation != generation:
             board = None
         try:
             if keys[1] is not None:
                 self.take(first := Turn.__new__(Turn, keys[1]), board, until)
-                keys, board = self.fresh_keys(), first.board
+                keys, board = keys if (<Stamp>keys[0]).is_fresh() else self.present_keys(), first.board
             if keys[2] is not None:
                 self.take(second := Turn.__new__(Turn, keys[2]), board, until)
         except BaseException:
