@@ -20,6 +20,7 @@ import subprocess
 import time
 from typing import NamedTuple
 
+from shmarray._core import core
 from shmarray._errors import Error
 from shmarray._os import File, inotify
 from shmarray._store import protocol, refcount, trailer
@@ -204,7 +205,7 @@ class Keeper:
     def _lock_file_of(self, kept: str) -> str:
         """The file on which the segment's holders have their locks."""
         memory = self._kept.get(kept.removesuffix(protocol.FILE_SUFFIX))
-        return self._entry_of(kept) if memory is None else f"/proc/self/fd/{memory[1][0]}"
+        return self._entry_of(kept) if memory is None or kept == BOARD else f"/proc/self/fd/{memory[1][0]}"
 
     def _watch(self, watches: list[int]) -> bool:
         """Whether every change that matters will be an event."""
@@ -245,6 +246,8 @@ def _is_dead(path: str, kept: str, lock_file: str) -> bool:
     """Only a daemon may free it, since it may have a name or be a part of another value."""
     try:
         with File(lock_file) as file, contextlib.closing(Directory(path)) as directory:
+            if kept == BOARD:
+                return core.probe(file.fileno(), 0, 0) == core.UNLOCKED
             segment = kept.removesuffix(protocol.FILE_SUFFIX)
             footer = trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)
             is_held = refcount.has_holder(file.fileno())

@@ -56,13 +56,14 @@ class Locks:
         return file, self._directory.open(BOARD, os.O_RDWR) if kept is None else overflow_memory.reopen(kept.memory)
 
     def _create(self, *, overflow: bool) -> None:
-        """With `overflow` the file stays empty, as the entry of an overflow segment does."""
+        """With `overflow` the file is only a hole of one byte, which a client reads to wake us."""
         _remove_lock_files(self._directory)
         try:
             with self._directory.open(_DRAFT, os.O_RDWR | os.O_CREAT | os.O_TRUNC) as file:
                 memory = overflow_memory.new_memory(BOARD.encode()) if overflow else file
                 write_all(memory.fileno(), boards.empty(_FIRST_SIZE), 0)
                 if overflow:
+                    os.ftruncate(file.fileno(), 1)
                     os.ftruncate(memory.fileno(), core.LARGEST_BOARD)
                     self._keeping.keep(BOARD, Kept(memory))
             self._directory.move(_DRAFT, BOARD)

@@ -9,6 +9,8 @@ from shmarray._errors import NotFoundError, WaitTimeoutError
 from shmarray._store.directory import name_path
 
 _MOST_REMEMBERED = 1024
+# Enough for another task to start the daemon.
+_LOOK_SECONDS = 10.0
 
 Keys = tuple[core.Stamp, bytes | None, bytes | None]
 
@@ -101,7 +103,7 @@ class TaskLock:
         until = time.monotonic() + lock.seconds
         try:
             for index in range(2):
-                if (key := (await self._keys())[1:][index]) is None:
+                if (key := (await self._keys(until))[1:][index]) is None:
                     continue
                 turns.append(core.Turn(key, id(asyncio.current_task())))
                 if await locks.await_turn(turns[-1], key, lock.store, until):
@@ -112,11 +114,14 @@ class TaskLock:
             _leave(turns)
             raise
 
-    async def _keys(self) -> Keys:
+    async def _keys(self, until: float) -> Keys:
         from shmarray._client import async_connection, turns
 
         # In a line, so that no task passes one whose look takes a thread.
-        async with turns.turn((lock := self._lock).store, getattr(lock.target, "id", lock.target)):
+        lock, patience = self._lock, max(until, time.monotonic() + _LOOK_SECONDS)
+        async with turns.turn(lock.store, getattr(lock.target, "id", lock.target), until=patience) as line:
+            if line is None:
+                raise lock.still_taken()
             if (lock.keys is not None and lock.keys[0]) or not lock.may_need_daemon():
                 return lock.fresh_keys()
             return await async_connection.in_thread(lock.fresh_keys)

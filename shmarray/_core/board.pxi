@@ -58,7 +58,8 @@ cdef class Board:
     cdef Handle file
     cdef Mapping mapping
     cdef Layout *shared
-    cdef readonly bytes path
+    cdef bytes path
+    cdef readonly tuple identity
     cdef readonly uint64_t token
     cdef uint64_t generation
     cdef object __weakref__
@@ -70,7 +71,7 @@ cdef class Board:
     def __cinit__(self, bytes path not None, Handle file not None, Handle memory not None, uint64_t token):
         cdef struct_stat status
         checked(fstat(file.fileno(), &status))
-        self.file_size = status.st_size
+        self.file_size, self.identity = status.st_size, (status.st_dev, status.st_ino)
         checked(fstat(memory.fileno(), &status))
         self.path, self.file, self.token, self.generation, self.size = path, file, token, generation, status.st_size
         self.mapping = Mapping(memory.fileno(), sizeof(Layout), "r+")

@@ -3,11 +3,11 @@
 SHARED, EXCLUSIVE, UNLOCKED = F_RDLCK, F_WRLCK, F_UNLCK
 
 
-cdef int lock_call(int fd, int command, int kind, off_t byte) noexcept nogil:
+cdef int lock_call(int fd, int command, int kind, off_t byte, off_t length=1) noexcept nogil:
     """The kind that the kernel reports, or -1."""
     cdef flock request
     memset(&request, 0, sizeof(request))
-    request.l_type, request.l_start, request.l_len = kind, byte, 1
+    request.l_type, request.l_start, request.l_len = kind, byte, length
     cdef int failed = fcntl(fd, command, &request)
     step()
     return -1 if failed else request.l_type
@@ -31,8 +31,8 @@ def wait_for_lock(int fd, int kind, off_t byte):
             return
 
 
-cpdef int probe(int fd, off_t byte=0) except -1:
-    return checked(lock_call(fd, OFD_GETLK, F_WRLCK, byte))
+cpdef int probe(int fd, off_t byte=0, off_t length=1) except -1:
+    return checked(lock_call(fd, OFD_GETLK, F_WRLCK, byte, length))
 
 
 cpdef Handle take_idle(idle):

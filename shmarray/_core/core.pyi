@@ -52,8 +52,8 @@ UNLOCKED: int
 
 def try_lock(fd: int, kind: int, byte: int = 0) -> bool: ...
 def wait_for_lock(fd: int, kind: int, byte: int) -> None: ...
-def probe(fd: int, byte: int = 0) -> int:
-    """The kind of lock that other open files have on the byte, without taking one."""
+def probe(fd: int, byte: int = 0, length: int = 1) -> int:
+    """The kind of lock that other open files have on those bytes, without taking one. A length of 0 is all."""
 
 def take_idle(idle: collections.deque[Handle]) -> Handle | None:
     """None unless the last one is still ours."""
@@ -151,7 +151,7 @@ class Board:
 
     def __new__(cls, path: bytes, file: Handle, memory: Handle, token: int) -> Self: ...
     @property
-    def path(self) -> bytes: ...
+    def identity(self) -> tuple[int, int]: ...
     @property
     def token(self) -> int: ...
     def is_usable(self) -> bool:
@@ -186,7 +186,9 @@ class Turn:
         """Go to the end of the queue. False if the board has no room."""
     def is_queued(self) -> bool:
         """On a board that is still usable."""
-    def has_come(self) -> bool: ...
+    @property
+    def has_come(self) -> bool:
+        """Whether `ahead` has said so."""
     def ahead(self) -> tuple[int, int] | None:
         """The number and the ticket of the living place just ahead. None if it has the lock."""
     def wait(self, seconds: float) -> bool:

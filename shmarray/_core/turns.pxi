@@ -24,7 +24,7 @@ cdef class Turn:
     cdef Board board
     # NULL unless it is in the queue.
     cdef Place *place
-    cdef readonly bint closed
+    cdef readonly bint closed, has_come
     cdef object __weakref__
 
     def __cinit__(self, bytes key not None, uint64_t task=0):
@@ -78,10 +78,6 @@ cdef class Turn:
                     found, ticket[0] = row, seen
         return found
 
-    def has_come(self):
-        cdef uint64_t ticket = 0
-        return self.place != NULL and self.row_ahead(&ticket) < 0
-
     def ahead(self):
         cdef uint64_t ticket = 0
         if self.place == NULL:
@@ -89,6 +85,7 @@ cdef class Turn:
         while (row := self.row_ahead(&ticket)) >= 0:
             if self.board.is_in_use(&self.board.shared.rows[row][self.column]):
                 return row * COLUMNS + self.column, ticket
+        self.has_come = True
         return None
 
     def wait(self, double seconds):
@@ -124,7 +121,7 @@ cdef class Turn:
 
     cdef void leave(self) noexcept:
         cdef Place *place = self.place
-        self.place = NULL
+        self.place, self.has_come = NULL, False
         # In a forked child the place is still the parent's.
         if place != NULL and self.board.generation == generation:
             if self.board.clear(place, self.ticket):

@@ -1,5 +1,6 @@
 """Having exactly one of many callers build a value."""
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from shmarray._core import core
 from shmarray._errors import Error, ExistsError, NotFoundError, WaitTimeoutError
 from shmarray._pickling import sharing, values
 from shmarray._store import protocol
+
+_MOST_RIVALS = 100
 
 
 class Request(NamedTuple):
@@ -35,7 +38,7 @@ class Request(NamedTuple):
         return core.Turn(locks.key_of(self.name, b"build"))
 
     def require_turn(self, turn: core.Turn) -> None:
-        if not turn.has_come():
+        if not turn.has_come:
             raise self.still_being_built()
 
     def claim(self, held: core.Turn, task: object = None) -> None:
@@ -178,11 +181,14 @@ def _use(request: Request, found: Mapping) -> Any:
 def _publish(request: Request, obj: object, *, replace: bool) -> Any:
     store, name, keep, version, mode, _, inherited = request
     naming = Naming(name, inherited if keep is None else keep, replace, inherits=keep is None)
-    while True:
+    for attempt in itertools.count():
         try:
             value, shared = sharing.put(store, obj, naming, version=version, depth=4)
             break
         except ExistsError:
+            # It may be about another name, which the object's own pickling takes.
+            if naming.replace or attempt == _MOST_RIVALS:
+                raise
             # Somebody used plain `share` meanwhile. We keep their value if it has the right version.
             if (found := values.attacher.by_name(store, name, mode)) is not None and request.accepts(found):
                 return _use(request, found)

@@ -23,7 +23,8 @@ def adopt(store_path: str, file: core.Handle, memory: core.Handle) -> core.Board
     path, boards = os.fsencode(os.path.join(store_path, BOARD)), process.current[Boards].open
     with memory, process.guard():
         # A process must know its own places. But a token that has been seen dead must stay so.
-        earlier = [board for board in boards.values() if board.path == path]
+        status = os.fstat(file.fileno())
+        earlier = [board for board in boards.values() if board.identity == (status.st_dev, status.st_ino)]
         token = earlier[0].token if earlier else 1 + int.from_bytes(os.urandom(8), "little") // 4
         board = core.Board(path, file, memory, token)
         boards[id(board)] = board

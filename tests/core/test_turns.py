@@ -208,6 +208,14 @@ def test_a_timeout_holds_while_the_daemon_is_stopped(peer):
         pass
 
 
+def test_a_thread_is_refused_its_own_lock_under_another_spelling_of_the_store(base, monkeypatch):
+    (base / "link").symlink_to(base)
+    with sa.lock("x"):
+        monkeypatch.setenv("SHMARRAY_DIR", str(base / "link"))
+        with pytest.raises(RuntimeError, match="already holds"), sa.lock("x"):
+            pass
+
+
 def test_looking_at_its_attributes_does_not_take_it():
     guard = sa.lock("x")
     assert inspect.getmembers(guard) and turns() == 0
