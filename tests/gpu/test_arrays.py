@@ -141,7 +141,10 @@ def test_a_device_without_vmm_gets_classic_handles():
 
 
 def gpu_worker():
-    (worker,) = [child for child in psutil.Process(sa.stats().daemon_pid).children() if child.pid not in keepers()]
+    # Another child may be a keeper that is starting, or one that has ended and is not yet collected.
+    children = {child.pid for child in psutil.Process(sa.stats().daemon_pid).children()}
+    commands = {each: " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])}
+    (worker,) = [each for each, command in commands.items() if each.pid in children and "gpu_worker" in command]
     return worker
 
 
