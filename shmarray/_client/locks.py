@@ -4,6 +4,7 @@ A short wait is a sleep on the board. A longer one is a request, because the dae
 and because an event loop needs a descriptor to wait on.
 """
 
+import hashlib
 import math
 import threading
 import time
@@ -49,9 +50,6 @@ def claim(lock: tuple[object, ...], owner: Closable, complaint: str | None, task
 
 
 def key_of(name: str, kind: bytes = b"name") -> bytes:
-    # Here, because it loads OpenSSL, which a program with no locks does not need.
-    import hashlib
-
     return hashlib.blake2b(name.encode(), digest_size=16, person=kind).digest()
 
 

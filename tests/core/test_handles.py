@@ -41,7 +41,9 @@ def test_no_standard_stream_is_ever_a_file_of_the_store():
         os.closerange(0, 4096)
         with sa.lock("x"):
             sa.Vector(int).append(1)
-            assert not any(os.path.exists(f"/proc/self/fd/{fd}") for fd in range(3))
+            # A Python built without getrandom opens this itself.
+            links = filter(os.path.exists, (f"/proc/self/fd/{fd}" for fd in range(3)))
+            assert set(map(os.readlink, links)) <= {"/dev/urandom"}
     """)
 
 

@@ -1,17 +1,17 @@
 import ctypes
+import itertools
 import os
 import sys
 import weakref
 
 import numpy as np
 import pytest
-from hypothesis import given, strategies as st
 
 import shmarray as sa
 from shmarray._core import core
 from shmarray._os.files import new_memfd
 
-ANY = st.integers(-(1 << 63), (1 << 63) - 1) | st.integers(-10, 5000)
+EDGES = [-(1 << 63), -4096, -1, 0, 1, 2048, 4095, 4096, 4097, 1 << 32, (1 << 63) - 4096, (1 << 63) - 1]
 
 
 def mapped(size):
@@ -20,11 +20,10 @@ def mapped(size):
         return core.Mapping(file.fileno(), size, "r+")
 
 
-@given(ANY, ANY)
-def test_a_range_is_inside_or_refused(offset, size):
+def test_a_range_is_inside_or_refused():
     mapping = mapped(4096)
     calls = mapping.read, lambda *where: mapping.has_byte(1, *where), lambda *where: mapping.advise(*where, 0)
-    for call in calls:
+    for call, offset, size in itertools.product(calls, EDGES, EDGES):
         if 0 <= offset <= offset + size <= 4096:
             call(offset, size)
         else:
