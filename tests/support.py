@@ -93,7 +93,10 @@ def kill_daemon():
 def keepers(role="keeper"):
     """The pids of this store's keepers, or of their standbys."""
     title = [f"shmarrayd.{role}", str(store_path())]
-    return [each.pid for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[:2] == title]
+    listed = [each.info for each in psutil.process_iter(["pid", "ppid", "cmdline"])]
+    parents = {each["pid"]: each["ppid"] for each in listed if (each["cmdline"] or [])[:2] == title}
+    # A standby has its keeper's title from its fork until it sets its own.
+    return [pid for pid, parent in parents.items() if parent not in parents]
 
 
 def kill_daemon_and_keeper():

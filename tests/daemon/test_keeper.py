@@ -161,7 +161,8 @@ def test_it_sleeps_and_is_there_only_while_there_is_something_to_keep(base, monk
 
 def ready(role, besides=None):
     """Its pid, once it sleeps."""
-    (pid,) = wait_until(lambda: [pid for pid in keepers(role) if pid != besides])
+    # A standby that is being replaced is there beside the next for a moment.
+    (pid,) = wait_until(lambda: found if len(found := set(keepers(role)) - {besides}) == 1 else None)
     wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
     return pid
 
