@@ -31,12 +31,6 @@ with contextlib.suppress(ImportError):
 _FAILED = pytest.StashKey[bool]()
 
 
-def pytest_collection_finish():
-    # Each collection of garbage would otherwise walk all of torch.
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
