@@ -74,8 +74,8 @@ class Worker:
         sender, number, array = message
         self.counters[CORRUPT] += number <= self.last_seen.get((stream, sender), 0)
         self.last_seen[stream, sender] = number
-        # A large one lies in a slot, and holding it must keep that from being used again.
-        (self.hold if sa.is_shared(array) else self.verify)(array)
+        # Holding one that lies in a slot must keep that from being used again.
+        self.hold(array)
 
     def put(self, _):
         with contextlib.suppress(queue.Full):

@@ -50,6 +50,11 @@ def entries(folder):
         return []
 
 
+def held():
+    """The holds that are in force, which are those in folders too."""
+    return sorted(path.name for path in (store_path() / "holds").rglob("*") if path.is_file())
+
+
 def turns(path=None):
     """How many living processes or threads own or await a lock."""
     try:

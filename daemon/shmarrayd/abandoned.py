@@ -54,13 +54,15 @@ def _tidy(loop: Loop, path: str, orphaned_at: dict[str, float]) -> None:
 def _sweep(loop: Loop, claim: Claim, orphaned_at: dict[str, float]) -> float:
     segments = Segments(claim.directory, Pool(loop, claim.directory))
     before = segments.nbytes
-    due = HoldExpiry(segments, claim.lock.fileno(), orphaned_at).review().due
-    pending = list(segments.sizes)
-    while pending:
-        judgement = segments.judge(pending.pop())
-        pending += judgement.parts
-        if judgement.expiry > time.monotonic():
-            due = min(due, judgement.expiry)
+    expiry, count = HoldExpiry(segments, claim.lock.fileno(), orphaned_at), -1
+    # What dies may leave holds that only a review removes.
+    while count != len(segments.sizes):
+        due, count, pending = expiry.review().due, len(segments.sizes), list(segments.sizes)
+        while pending:
+            judgement = segments.judge(pending.pop())
+            pending += judgement.parts
+            if judgement.expiry > time.monotonic():
+                due = min(due, judgement.expiry)
     catalog.drop_dangling(segments)
     claim.clear_away()
     if segments.nbytes < before:

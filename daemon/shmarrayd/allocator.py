@@ -47,7 +47,7 @@ class Allocator:
             # What this client dropped a moment ago may be just what it needs. Smaller ones take turns with a second.
             self._reaper.catch_up()
         self._admit(charge, request.room)
-        if request.charge is not None and not request.must_last:
+        if request.charge is not None:
             # It cannot move later, so it stays in /dev/shm only if that has room for a large one.
             request.overflow = request.overflow or not self._fits(min(request.size, self.capacity) // 4)
         spare = self._pool.take(reusable, functools.partial(self._suits, request)) if reusable >= SMALLEST else None

@@ -10,7 +10,9 @@ from shmarray._core import core
 from shmarray._os import pipes, procfs
 from shmarray._store import holds
 from shmarray._store.directory import HOLDS
+from shmarrayd.cycles import Cycles
 from shmarrayd.segments import Segments
+from shmarrayd.streams import Streams
 
 # After nobody is left to send or read a ticket: time for a receiver that is still starting, or that one look missed.
 TICKET_GRACE = 5.0
@@ -38,12 +40,14 @@ class HoldExpiry:
         self._orphaned_at = orphaned_at
         # By pipe: the descriptor that showed a reader at the last review.
         self._readers: dict[int, str | None] = {}
+        self.streams, self.cycles = Streams(segments), Cycles(segments)
 
     def review(self) -> Review:
         """Remove the holds that have expired."""
         directory, now = self._segments.directory, time.monotonic()
         released: set[str] = set()
         senders: set[int] = set()
+        owners: set[str] = set()
         orphaned_at: dict[str, float] = {}
         due = math.inf
         start_time, can_inspect = functools.cache(procfs.start_time), functools.cache(pipes.can_inspect)
@@ -51,7 +55,12 @@ class HoldExpiry:
         for entry in directory.entries(HOLDS):
             segment, hold = holds.parse(entry)
             expires_at = math.inf
-            if not self._segments.adopt(segment):
+            if isinstance(hold, holds.Folder):
+                if self._segments.adopt(segment):
+                    owners.add(segment)
+                else:
+                    released.update(holds.remove_folders(directory, segment))
+            elif not self._segments.adopt(segment):
                 expires_at = now
             elif isinstance(hold, holds.PartOf):
                 expires_at = math.inf if self._segments.adopt(hold.whole) else now
@@ -80,7 +89,8 @@ class HoldExpiry:
                 due = min(due, expires_at)
         self._orphaned_at.clear()
         self._orphaned_at.update(orphaned_at)
-        return Review(released, senders, due)
+        released |= self.streams.review(owners) | self.cycles.collect(now)
+        return Review(released, senders, min([due, *self.cycles.suspects.values()]))
 
     def _visible_sender(self, ticket: holds.Ticket, start_time: Callable[[int], int | None]) -> int | None:
         if ticket.pid_namespace == self._pid_namespace:

@@ -35,7 +35,11 @@ def forget(directory: Directory, kept: Container[str] = ()) -> int:
     if not lost:
         return 0
     links = {entry: holds.parse(entry) for entry in directory.entries(HOLDS)}
-    stale = {entry: hold for entry, (segment, hold) in links.items() if segment in lost}
+    stale = {
+        entry: hold
+        for entry, (segment, hold) in links.items()
+        if segment in lost and not isinstance(hold, holds.Folder)
+    }
     # A value with a lost part is no longer whole, so it loses its name too.
     broken = lost | {hold.whole for hold in stale.values() if isinstance(hold, holds.PartOf)}
     for name in directory.names():

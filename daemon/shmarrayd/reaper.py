@@ -39,6 +39,8 @@ class Reaper:
 
     def closed(self, segment: str, attempt: int = 0) -> None:
         """Somebody closed the segment, and its lock may be just about to go."""
+        if self._expiry.streams.note_close(segment):
+            self.review_holds_soon()
         if self._judge(segment, just_closed=True) is Verdict.HELD and attempt < len(SECOND_LOOKS):
             self._doubtful.add(segment)
             look_again = functools.partial(self.closed, segment, attempt + 1)
@@ -68,13 +70,15 @@ class Reaper:
         return judgement.verdict
 
     def _judge_one(self, segment: str, just_closed: bool) -> Judgement:
-        verdict, expiry, _, _ = judgement = self._segments.judge(segment, just_closed=just_closed)
+        verdict, expiry, *_ = judgement = self._segments.judge(segment, just_closed=just_closed)
         if verdict is Verdict.HELD:
             return judgement
         self._doubtful.discard(segment)
         self._loop.cancel(segment)
         self._unheld()
         if verdict is Verdict.LINKED:
+            self._expiry.cycles.suspects[segment] = 0.0
+        if verdict is Verdict.LINKED or judgement.adopted:
             self.review_holds_soon()
         elif expiry < math.inf:
             self._loop.call_at(segment, expiry, functools.partial(self._judge, segment))

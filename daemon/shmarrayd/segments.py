@@ -15,7 +15,7 @@ from shmarray._errors import NotFoundError
 from shmarray._os.files import Open
 from shmarray._os.memory import PAGE, round_up
 from shmarray._store import holds, posix, refcount, trailer
-from shmarray._store.directory import DRAFT_LINK, HOLDS, SEGMENTS, Directory, name_path
+from shmarray._store.directory import DRAFT_LINK, SEGMENTS, Directory, name_path
 from shmarray._store.refcount import Verdict
 from shmarrayd import overflow_memory
 from shmarrayd.keeping import Kept
@@ -36,6 +36,8 @@ class Judgement(NamedTuple):
     idle_since: float = 0.0
     # The segments that a DEAD one let go of.
     parts: tuple[str, ...] = ()
+    # Whether a DEAD one may have had further holds outside its folders, as 0.1 made them. A review finds those.
+    adopted: bool = False
 
 
 _HELD = Judgement(Verdict.HELD)
@@ -202,13 +204,12 @@ class Segments:
         cgroup = self.cgroups.get(segment)
         self._uncount(segment)
         self._pool.retire(segment, file, committed, overflow, cgroup)
-        entries = [holds.PartOf(segment).entry(part) for part in parts if self.adopt(part)]
-        if footer and footer.adopts:
-            links = {entry: holds.parse(entry)[1] for entry in self.directory.entries(HOLDS)}
-            entries = [e for e, hold in links.items() if isinstance(hold, holds.PartOf) and hold.whole == segment]
-        for entry in entries:
-            self.directory.remove(f"holds/{entry}")
-        return Judgement(Verdict.DEAD, parts=tuple(map(holds.segment_of, entries))) if entries else _DEAD
+        released = list(filter(self.adopt, parts))
+        for part in released:
+            self.directory.remove(f"holds/{holds.PartOf(segment).entry(part)}")
+        if adopted := footer is not None and footer.adopts:
+            released += set(holds.remove_folders(self.directory, segment))
+        return Judgement(Verdict.DEAD, parts=tuple(released), adopted=adopted) if released or adopted else _DEAD
 
     def charge(self, segment: str, nbytes: int) -> None:
         self.nbytes += nbytes - self.charges.get(segment, 0)

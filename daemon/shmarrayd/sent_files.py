@@ -5,7 +5,6 @@ import os
 from shmarray._core import core
 from shmarray._os.files import Open
 from shmarray._store import holds, refcount
-from shmarray._store.directory import HOLDS
 from shmarray._store.protocol import FILE_SUFFIX
 from shmarrayd import overflow_memory
 from shmarrayd.keeping import Keeping, Kept
@@ -41,7 +40,7 @@ class SentFiles:
         """A name that is only kept must not pin a deleted file's blocks, or a disk that is to be unmounted."""
         # Before the holds are listed, since only a holder adds one.
         unused = {segment for segment in self.ids if not self._has_holder(segment)}
-        links = list(map(holds.parse, self._segments.directory.entries(HOLDS))) if unused else []
+        links = [link[1:] for link in holds.listed(self._segments.directory)] if unused else []
         sent = {segment for segment, hold in links if getattr(hold, "nonce", "")}
         sent |= {segment for segment, hold in links if isinstance(hold, holds.PartOf) and hold.whole in sent}
         for segment in unused - sent:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+import numpy as np
 import torch
 
 import shmarray as sa
@@ -18,7 +19,7 @@ def stream():
         "dejaq": streams.Dejaq(FRAME),
         "iceoryx2": streams.Iceoryx(FRAME, True),
     }
-    return streams.stream(FRAME, 100, every)
+    return streams.stream(np.ones(FRAME, np.uint8), 100, every)
 
 
 def round_trip(count=300):

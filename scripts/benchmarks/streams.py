@@ -1,4 +1,4 @@
-"""`Queue`, `Topic` and `follow`, beside other queues. Every contender blocks, and none spins."""
+"""`Queue`, `Topic` and `follow`, beside other queues. Every contender blocks, and none spins for long."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,7 @@ import tempfile
 import time
 
 import dejaq
+import faster_fifo
 import iceoryx2
 import numpy as np
 import torch
@@ -22,11 +23,15 @@ CONTEXT = multiprocessing.get_context("fork")
 IN_FLIGHT = 2
 # Messages at the start of a stream that are not timed, since the other contenders' turns have left it idle.
 SETTLING = 6
+SMALL = {"step": 1, "reward": 0.5, "done": False}
+# For small messages, which nobody sends two at a time.
+MANY_IN_FLIGHT = 64
 FRAME = 32 * 3 * 224 * 224 * 4
 
 
 def touch(array):
-    np.asarray(array)[::4096].sum()
+    if not isinstance(array, dict):
+        np.asarray(array)[::4096].sum()
 
 
 class Channel:
@@ -57,9 +62,20 @@ def to_torch(obj):
     return torch.from_numpy(obj).share_memory_() if isinstance(obj, np.ndarray) else obj
 
 
+class FasterFifo(Queue):
+    def __init__(self, nbytes, in_flight):
+        super().__init__(faster_fifo.Queue((in_flight + 1) * (nbytes + 512), in_flight))
+
+    def send(self, source):
+        self.queue.put(source, timeout=600)
+
+    def receive(self, use):
+        use(self.queue.get(timeout=600))
+
+
 class Dejaq(Channel):
-    def __init__(self, nbytes):
-        self.queue = dejaq.DejaQueue((IN_FLIGHT + 1) * (nbytes + 4096))
+    def __init__(self, nbytes, in_flight=IN_FLIGHT):
+        self.queue = dejaq.DejaQueue((in_flight + 1) * (nbytes + 4096))
 
     def send(self, source):
         self.queue.put(source)
@@ -74,17 +90,18 @@ class Iceoryx(Channel):
 
     count = 0
 
-    def __init__(self, nbytes, is_array):
+    def __init__(self, nbytes, is_array, in_flight=IN_FLIGHT):
+        self.in_flight = in_flight
         iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
         Iceoryx.count += 1
         self.name, self.nbytes, self.is_array = f"shmarray-benchmark-{os.getpid()}-{Iceoryx.count}", nbytes, is_array
-        self.room, self.ready = CONTEXT.Semaphore(IN_FLIGHT), CONTEXT.Semaphore(0)
+        self.room, self.ready = CONTEXT.Semaphore(in_flight), CONTEXT.Semaphore(0)
 
     def service(self):
         self.node = iceoryx2.NodeBuilder.new().create(iceoryx2.ServiceType.Ipc)
         builder = self.node.service_builder(iceoryx2.ServiceName.new(self.name))
-        builder = builder.publish_subscribe(iceoryx2.Slice[ctypes.c_uint8]).history_size(IN_FLIGHT)
-        return builder.subscriber_max_buffer_size(IN_FLIGHT + 1).max_subscribers(1).open_or_create()
+        builder = builder.publish_subscribe(iceoryx2.Slice[ctypes.c_uint8]).history_size(self.in_flight)
+        return builder.subscriber_max_buffer_size(self.in_flight + 1).max_subscribers(1).open_or_create()
 
     def open_sender(self):
         self.publisher = self.service().publisher_builder().initial_max_slice_len(self.nbytes).create()
@@ -113,13 +130,13 @@ class Iceoryx(Channel):
 
 
 class Zmq(Channel):
-    def __init__(self, is_array):
-        self.folder, self.is_array = tempfile.TemporaryDirectory(), is_array
+    def __init__(self, is_array, in_flight):
+        self.folder, self.is_array, self.in_flight = tempfile.TemporaryDirectory(), is_array, in_flight
 
     def open(self, kind):
         self.context = zmq.Context()
         self.socket = self.context.socket(kind)
-        self.socket.hwm = IN_FLIGHT
+        self.socket.hwm = self.in_flight
         return self.socket
 
     def open_sender(self):
@@ -138,16 +155,17 @@ class Zmq(Channel):
         self.context.destroy(0)
 
 
-def channels(payload):
+def channels(payload, in_flight=IN_FLIGHT):
     is_array = isinstance(payload, np.ndarray)
     nbytes = payload.nbytes if is_array else 1024
     return {
-        "shmarray": Queue(sa.Queue(IN_FLIGHT)),
-        "multiprocessing": Queue(CONTEXT.Queue(IN_FLIGHT)),
-        "torch": Queue(CONTEXT.Queue(IN_FLIGHT), to_torch),
-        "dejaq": Dejaq(nbytes),
-        "iceoryx2": Iceoryx(nbytes, is_array),
-        "pyzmq": Zmq(is_array),
+        "shmarray": Queue(sa.Queue(in_flight)),
+        "multiprocessing": Queue(CONTEXT.Queue(in_flight)),
+        "torch": Queue(CONTEXT.Queue(in_flight), to_torch),
+        "faster-fifo": FasterFifo(nbytes, in_flight),
+        "dejaq": Dejaq(nbytes, in_flight),
+        "iceoryx2": Iceoryx(nbytes, is_array, in_flight),
+        "pyzmq": Zmq(is_array, in_flight),
     }
 
 
@@ -191,9 +209,8 @@ def after(start, count, step, untimed=0):
     return measure
 
 
-def stream(nbytes, count, every=None):
-    source = np.ones(nbytes, np.uint8)
-    warm, contenders, every = source.copy(), {}, every or channels(source)
+def stream(source, count, every=None, in_flight=IN_FLIGHT):
+    contenders, every = {}, every or channels(source, in_flight)
     with contextlib.ExitStack() as stack:
         for label, channel in every.items():
             stack.callback(channel.close)
@@ -202,7 +219,57 @@ def stream(nbytes, count, every=None):
             contenders[label] = after(start, count, lambda channel=channel: channel.receive(touch), SETTLING)
         for channel in every.values():
             channel.open_receiver()
-        return race({**contenders, "limit": timed(lambda: np.copyto(warm, source), count)}, 7)
+        if isinstance(source, np.ndarray):
+            warm = source.copy()
+            contenders["limit"] = timed(lambda: np.copyto(warm, source), count)
+        return race(contenders, 7)
+
+
+def crowd(source, count, each_side=4):
+    """Time for each message. Of the others, these can have many readers."""
+
+    def contender(channel):
+        done = CONTEXT.Semaphore(0)
+        write = repeat(count, lambda: channel.send(source))
+        read = lambda: (repeat(count, lambda: channel.receive(touch))(), done.release())  # noqa: E731
+        starts = [stack.enter_context(child(work)) for work in (write, read) * each_side]
+        whole = timed(lambda: ([start() for start in starts], repeat(each_side, done.acquire)()))
+        return lambda: whole() / (count * each_side)
+
+    every = channels(source, MANY_IN_FLIGHT if len(source) < MIB else 2 * each_side)
+    with contextlib.ExitStack() as stack:
+        return race({label: contender(every[label]) for label in ("shmarray", "multiprocessing", "faster-fifo")}, 5)
+
+
+def dropping_queues():
+    """Until the daemon has freed them."""
+
+    def contender(count):
+        def measure():
+            queues = [sa.Queue() for _ in range(count)]
+            for queue in queues:
+                queue.put(message)
+            return timed(lambda: (queues.clear(), sa.stats()))()
+
+        message = sa.zeros(1)
+        return measure
+
+    return race({f"{count:,} queues": contender(count) for count in (300, 1000, 3000)}, 3)
+
+
+def short_lived_queues():
+    def measure():
+        return timed(lambda: [sa.Queue().put(message) for _ in range(100)] and sa.stats())()
+
+    def beside_a_backlog():
+        for _ in range(30_000):
+            backlog.put(message)
+        seconds = measure()
+        repeat(30_000, backlog.get)()
+        return seconds
+
+    message, backlog = sa.zeros(1), sa.Queue()
+    return race({"alone": measure, "beside a backlog of 30,000": beside_a_backlog}, 5)
 
 
 def round_trip(payload, count=500):
@@ -279,10 +346,17 @@ def following():
 
 
 def run():
-    report("round trip of a small object", round_trip({"step": 1, "reward": 0.5, "done": False}))
+    report("round trip of a small object", round_trip(SMALL))
     report("round trip of a 4 KiB array", round_trip(np.ones(4096, np.uint8)))
-    report("stream of 1 MiB arrays, each", stream(MIB, 300))
-    report("stream of 19 MB arrays, each", stream(FRAME, 30))
+    for label, source in {"small objects": SMALL, "4 KiB arrays": np.ones(4096, np.uint8)}.items():
+        report(f"stream of {label}, each", stream(source, 3000, in_flight=MANY_IN_FLIGHT))
+        report(f"the same, {IN_FLIGHT} at a time: {label}", stream(source, 1000))
+        report(f"4 writers and 4 readers, {label}, each", crowd(source, 1000))
+    report("stream of 1 MiB arrays, each", stream(np.ones(MIB, np.uint8), 300))
+    report("4 writers and 4 readers, 1 MiB arrays, each", crowd(np.ones(MIB, np.uint8), 50))
+    report("stream of 19 MB arrays, each", stream(np.ones(FRAME, np.uint8), 30))
+    report("dropping queues with a message each", dropping_queues())
+    report("100 short-lived queues", short_lived_queues())
     report("round trip of a loan", loans())
     report("publishing a 6 MB frame", fan_out())
     report("Follower.get() when nothing has changed", following())

@@ -218,6 +218,8 @@ def is_shared(obj: object) -> bool:
     arrays = [array for array in arrays if array.size] or arrays
     found = [place for array in arrays if (place := places.locate_unmodified(array, may_send=False)) is not None]
     segments = {place.memory: place for place in found}.values()
+    if any(place.is_received and place.memory.device is None for place in segments):
+        return False
     return 0 < len(found) == len(arrays) and all(catalog.is_in_store(p.memory) and places.has_file(p) for p in segments)
 
 

@@ -1,7 +1,8 @@
 """Bytes that grow in place, for every process at once.
 
 The segment spans all the address space that it may ever need, and only its start is committed. So growth
-moves nothing, and every view stays valid and shared.
+moves nothing, and every view stays valid and shared. Where address space is limited, a process maps it again as it
+grows, and old views keep the old mapping.
 """
 
 import math
@@ -12,13 +13,13 @@ import numpy as np
 
 from shmarray._arrays import Array, layout, memories, places
 from shmarray._arrays.table import Table, describe_bytes
-from shmarray._client import Store, view_claims
+from shmarray._client import Mapping, Store, attachment, view_claims
 from shmarray._client.backings import shared_memory
 from shmarray._client.part_locks import PartLocks
 from shmarray._client.value_lock import WritersLock
 from shmarray._core import core
 from shmarray._errors import FormatError, StoreFullError
-from shmarray._os import limits, memory
+from shmarray._os import limits, memory, process
 from shmarray._store import sizes
 
 # A header of 8-byte words comes first. Each is written by one store instruction, so it is never torn.
@@ -46,16 +47,34 @@ class Growing:
         self.mapping, self.start = place.memory, _HEADER
         self.locks = PartLocks(place.memory)
         self.writers_lock = WritersLock(place.memory.store, place.memory.id, math.inf, None)
-        # Most of it is not committed, so it is only ever sliced.
-        self.bytes = self.array((self.span,), np.dtype(np.uint8))
+        self._bytes, self._is_whole = self._bytes_in(place.memory), len(place.memory) >= place.memory.descriptor.size
         self._claimed: weakref.ref[Array] | None = None
 
+    @property
+    def bytes(self) -> Array:
+        """At least those that are committed now. The rest must not be touched."""
+        if not self._is_whole and self.mapping.is_outgrown():
+            with process.guard():
+                if (old := self.mapping).is_outgrown():
+                    new = attachment.on_host.by_id(old.store, old.id, old.mode, through_hold=True)
+                    self._bytes, self.mapping = self._bytes_in(new), new
+        return self._bytes
+
+    def _bytes_in(self, mapping: Mapping) -> Array:
+        entry = layout.packed_entry((mapping.extent - _HEADER,), np.dtype(np.uint8), False)
+        entry.offset = _HEADER
+        array = places.array_at(
+            mapping if self._place.value is self._place.memory else self._place.value, mapping, entry
+        )
+        array.flags.writeable &= self.header.flags.writeable
+        return array
+
     @classmethod
-    def create(cls, store: Store, capacity: int, span: int | None = None, *, adopts: bool = False) -> "Growing":
+    def create(cls, store: Store, capacity: int, span: int | None = None) -> "Growing":
         span = span or max(min(limits.machine_memory().limit, _LARGEST_DEFAULT_SPAN), 2 * capacity)
         entry = layout.packed_entry((_HEADER // 8,), np.dtype(np.uint64), False)
         descriptor = describe_bytes(memory.round_up(span, memory.HUGE_PAGE))
-        descriptor.arrays, descriptor.nbytes, descriptor.grows, descriptor.adopts = [entry], _HEADER, True, adopts
+        descriptor.arrays, descriptor.nbytes, descriptor.grows = [entry], _HEADER, True
         value = Table().allocate(store, descriptor).mapping
         header = places.array_at(value, value, entry)
         header[_COMMITTED] = memory.PAGE
@@ -103,19 +122,12 @@ class Growing:
         """At least the first `size` bytes, or all. From now on `trim` spares them, while they have a view."""
         claimed = None if self._claimed is None else self._claimed()
         if claimed is None or len(claimed) < size:
-            size = 1 << (size - 1).bit_length()
-            address, writeable = self.mapping.address + _HEADER, self.header.flags.writeable
-            claimed = memories.bytes_at(address, min(size, self.span), self.bytes, writeable=writeable)
+            size, whole = 1 << (size - 1).bit_length(), self.bytes
+            address, writeable = layout.address_of(whole), self.header.flags.writeable
+            claimed = memories.bytes_at(address, min(size, len(whole)), whole, writeable=writeable)
             vars(claimed.base)["claim"] = view_claims.claim(self.mapping, size)
             self._claimed = weakref.ref(claimed)
         return claimed
-
-    def array(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-        entry = layout.packed_entry(shape, dtype, False)
-        entry.offset = _HEADER
-        array = places.array_at(self._place.value, self._place.memory, entry)
-        array.flags.writeable &= self.header.flags.writeable
-        return array
 
     def locked(self, part: int = 0, is_worth_waiting: Callable[[], bool] | None = None) -> core.Handle:
         """Use it in a `with`. A killed owner releases it."""
@@ -140,7 +152,7 @@ class Growing:
             )
         ample = min(max(needed, committed + min(committed, _LARGEST_STEP)), _HEADER + self.span)
         try:
-            self._words[_COMMITTED] = shared_memory.grow(self._place.memory, committed, needed if exactly else ample)
+            self._words[_COMMITTED] = shared_memory.grow(self.mapping, committed, needed if exactly else ample)
         except StoreFullError:
             if exactly:
                 raise
@@ -156,6 +168,6 @@ class Growing:
     def shrink(self, size: int) -> None:
         """Give back all but the first `size` bytes. The caller has the lock."""
         committed, kept = self._words[_COMMITTED], memory.round_up(_HEADER + size, memory.PAGE)
-        if kept < committed:
+        if kept < (committed := min(committed, _HEADER + len(self.bytes))):
             self._words[_COMMITTED] = kept
             shared_memory.shrink(self.mapping, kept, committed)

@@ -97,17 +97,25 @@ def packed_entry(
 def entry_if_plain(array: Array) -> ArrayEntry | None:
     """The table entry of a copy, if the array is of NumPy's own numbers and in C order."""
     dtype = array.dtype
-    return _plain_entry(dtype.char, array.shape) if dtype.isbuiltin == 1 and array.flags.c_contiguous else None
+    return plain_entry(dtype.char, array.shape) if dtype.isbuiltin == 1 and array.flags.c_contiguous else None
 
 
 @functools.lru_cache(maxsize=256)
-def _plain_entry(char: str, shape: tuple[int, ...]) -> ArrayEntry | None:
+def plain_entry(char: str, shape: tuple[int, ...]) -> ArrayEntry | None:
     is_plain = np.dtype(char).kind in "biufc" and len(shape) <= MAX_DIMENSIONS
     return packed_entry(shape, np.dtype(char), False) if is_plain else None
 
 
 def is_fortran(array: Array) -> bool:
     return array.flags.fnc
+
+
+def strides_of_copy(array: Array) -> tuple[int, ...]:
+    """One with no gaps keeps its layout, such as channels-last."""
+    if array.flags.c_contiguous:
+        return array.strides
+    is_dense = min(array.strides) > 0 and extent(array.shape, array.strides, array.itemsize)[1] == array.nbytes
+    return array.strides if is_dense else packed_strides(array.shape, array.itemsize, array.flags.fnc)
 
 
 def packed_copy(array: Array) -> Array:

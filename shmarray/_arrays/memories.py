@@ -50,6 +50,10 @@ def bytes_at(address: int, size: int, owner: object, device: int | None = None, 
     return found
 
 
+def array_in(buffer: Any, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
+    return np.ndarray(shape, dtype, buffer)
+
+
 def array_over(
     buffer: Array, shape: tuple[int, ...], dtype: dtypes.DType, offset: int, strides: tuple[int, ...]
 ) -> Array:

@@ -12,6 +12,7 @@ from shmarray._arrays import Array, dtypes, layout, memories
 from shmarray._client import Mapping, attachment, view_claims
 from shmarray._client.backings import user_file
 from shmarray._client.mapping import Mappings
+from shmarray._core import core
 from shmarray._errors import FormatError, NotFoundError, PrivateCopyWarning
 from shmarray._os import process
 from shmarray._store.descriptor import ArrayEntry
@@ -23,7 +24,7 @@ class _Borrowed(np.ndarray):
     value: Mapping
 
 
-VIEWS = (np.ndarray, memoryview, memories.Foreign)
+VIEWS = (np.ndarray, memoryview, memories.Foreign, core.Lease)
 
 
 class Place(NamedTuple):

@@ -184,7 +184,7 @@ class Attacher:
                     return None
                 raise
             footer, descriptor = trailer.parse(held[1], size := len(held[0]))
-            if descriptor is not None and descriptor.file is None and not footer.idle_since:
+            if descriptor is not None and descriptor.file is None and not (footer.idle_since or footer.grows):
                 return process.current[Mappings].add(held[0], store, segment, descriptor)
             with directory.open(f"segments/{segment}", os.O_RDWR) as file:
                 core.try_lock(fd := file.fileno(), core.SHARED)

@@ -12,7 +12,7 @@ from shmarray._client.connection import ask
 from shmarray._errors import ExistsError, NotFoundError, StoreFullError
 from shmarray._os.files import NO_ROOM, write_all
 from shmarray._store import holds, protocol, trailer
-from shmarray._store.directory import Directory, name_path
+from shmarray._store.directory import name_path
 
 
 class Naming(NamedTuple):
@@ -37,20 +37,31 @@ def rewrite_trailer(draft: Draft, naming: Naming) -> None:
 
 def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
     """Link a segment that this process holds."""
-    return link(store, store.opened(), hold.entry(segment))
+    return _link(store, hold.entry(segment))
 
 
-def link(store: Store, directory: Directory | None, entry: str) -> str:
-    if directory is not None:
-        try:
-            return holds.add(directory, entry)
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            if error.errno in (*NO_ROOM, errno.EMLINK):
-                raise StoreFullError(f"no room for another link in {store.path!r}: {error.strerror}") from None
-            raise
-    raise left_the_store(store)
+def adopt(owner: Mapping, part: Mapping) -> str:
+    """Have a segment that `adopts` hold another."""
+    return _link(owner.store, f"{holds.Folder(folder_for(part)).entry(owner.id)}/{part.id}")
+
+
+def folder_for(part: Mapping) -> str:
+    return holds.BRANCHES if part.descriptor.refers or part.descriptor.adopts else holds.LEAVES
+
+
+def _link(store: Store, entry: str) -> str:
+    if (directory := store.opened()) is None:
+        raise left_the_store(store)
+    try:
+        return holds.add(directory, entry)
+    except OSError as error:
+        raise explain_link(store, error) from None
+
+
+def explain_link(store: Store, error: OSError) -> Exception:
+    if error.errno in (*NO_ROOM, errno.EMLINK):
+        return StoreFullError(f"no room for another link in {store.path!r}: {error.strerror}")
+    return left_the_store(store) if error.errno == errno.ENOENT else error
 
 
 def left_the_store(store: Store) -> NotFoundError:

@@ -12,12 +12,13 @@ from typing import Any, Literal, TypeVar
 from shmarray._client.store import Store
 from shmarray._core import core
 from shmarray._errors import StoreFullError
-from shmarray._os import process, procfs
+from shmarray._os import memory, process, procfs
 from shmarray._store import sizes, trailer
 from shmarray._store.descriptor import ArrayEntry, Descriptor, decode_arrays
 
 Mode = Literal["r+", "r", "c"]
 T = TypeVar("T")
+_WINDOW_STEP = 256 << 10
 
 
 class Mapping(core.Mapping):
@@ -51,6 +52,16 @@ class Mapping(core.Mapping):
     # What `ValueLock` has looked up.
     lock_keys: Any = None
 
+    @property
+    def extent(self) -> int:
+        """How much of its data is at `address`. Of a growing segment, that may be only the start."""
+        return min(self.descriptor.size, len(self)) if self.descriptor.grows else self.descriptor.size
+
+    def is_outgrown(self) -> bool:
+        return self.descriptor.grows and len(self) < min(
+            trailer.GROWING_HEADER.unpack_from(self)[1], self.descriptor.size
+        )
+
     def note_export(self) -> None:
         """Call it before another process or value gets a view of this memory, so that a slot is not reused under it."""
         if self.export_flag is not None:
@@ -78,7 +89,7 @@ class Mapping(core.Mapping):
         if self.device is not None or (faults == self.clean_at_fault and usage.ru_minflt):
             return False
         size = trailer.GROWING_HEADER.unpack_from(self)[1] if self.descriptor.grows else self.descriptor.size
-        if size and procfs.has_private_pages(self.address, min(size, self.descriptor.size)):
+        if size and procfs.has_private_pages(self.address, min(size, self.extent)):
             return True
         self.clean_at_fault = faults
         return False
@@ -114,7 +125,7 @@ class Mappings(process.State):
     def containing(self, address: int) -> Mapping | None:
         candidates = self._unless_busy(self._last_before, address)
         for mapping in self.all() if candidates is None else candidates:
-            if 0 <= address - mapping.address < max(mapping.descriptor.size, 1):
+            if 0 <= address - mapping.address < max(mapping.extent, 1):
                 return None if gc.is_finalized(mapping) else mapping
         return None
 
@@ -137,7 +148,7 @@ class Mappings(process.State):
     def _sort(self) -> None:
         count, ordered = len(self._unsorted), self._sorted
         for mapping in _alive(self._unsorted[:count]):
-            start, stop = mapping.address, mapping.address + (mapping.descriptor.size or 1)
+            start, stop = mapping.address, mapping.address + (mapping.extent or 1)
             # Whatever began inside this range has been unmapped.
             first = bisect.bisect_left(ordered, (start,))
             ordered[first : bisect.bisect_left(ordered, (stop,), first)] = [(start, weakref.ref(mapping))]
@@ -160,14 +171,18 @@ def find(segment: str, mode: Mode) -> Mapping | None:
     """The mapping that this process already has. One that has or may get private writes is never handed out again."""
     mapping = process.current[Mappings].by_id.get((segment, mode))
     # A finalized one is waiting for the GPU before it is unmapped, and that cannot be cancelled.
-    if mapping is None or gc.is_finalized(mapping) or (mode == "r" and mapping.has_stray_write()):
+    if mapping is None or gc.is_finalized(mapping) or mapping.is_outgrown():
         return None
-    return mapping
+    return None if mode == "r" and mapping.has_stray_write() else mapping
 
 
-def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int) -> Mapping:
+def map_segment(store: Store, segment: str, descriptor: Descriptor, mode: Mode, fd: int, least: int = 0) -> Mapping:
+    """Under `ulimit -v`, a growing segment is mapped only somewhat beyond what is committed, or beyond `least`."""
     # A list of arrays that is read later must be mapped too, since the file is closed by then.
     length = sum(descriptor.unread) if descriptor.unread else descriptor.size or 1
+    if descriptor.grows and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        committed = max(least, trailer.GROWING_HEADER.unpack(os.pread(fd, trailer.GROWING_HEADER.size, 0))[1])
+        length = min(length, memory.round_up(committed + committed // 2 + 1, _WINDOW_STEP))
     return process.current[Mappings].add(map_file(fd, length, mode), store, segment, descriptor)
 
 

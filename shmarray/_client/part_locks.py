@@ -3,23 +3,15 @@
 import collections
 import contextlib
 import functools
-import math
 import os
-import threading
-import time
 from collections.abc import Callable
-from typing import NoReturn
 
 from shmarray._client import Mapping
 from shmarray._client.creation import left_the_store
-from shmarray._client.locks import DeadlockError, claim
+from shmarray._client.locks import claim
 from shmarray._core import core
 from shmarray._os import native
 
-# As `until`: give up almost at once, because the caller is an event loop.
-BRIEFLY = -1.0
-# A lock is held for microseconds, so even a caller that asked not to wait gives its owner this long.
-_PATIENCE = 1.0
 _SPINS = 20
 _MOST_IDLE = 2
 _LONGEST_PAUSE = 0.02
@@ -45,11 +37,11 @@ class PartLocks:
         file = self.open()
         try:
             claim((self._segment, part), file, "this thread is already in the middle of writing there")
-            if is_worth_waiting is None:
-                _wait_for_lock(file.fileno(), 1 + part, math.inf)
+            # The owner may be another green thread, which a wait in the kernel would stop for ever.
+            if is_worth_waiting is None and not native.has_green_threads():
+                core.wait_for_lock(file.fileno(), core.EXCLUSIVE, 1 + part)
             else:
-                try_lock = functools.partial(core.try_lock, file.fileno(), core.EXCLUSIVE, 1 + part)
-                _poll(lambda: try_lock() or (not is_worth_waiting() and _give_up()), math.inf)
+                _poll(functools.partial(self.try_to_add, file, part), is_worth_waiting or (lambda: True))
             return file
         except BaseException:
             file.close()
@@ -60,19 +52,6 @@ class PartLocks:
         kind = core.probe(file.fileno(), 1 + part)
         self.idle.append(file)
         return kind == core.EXCLUSIVE
-
-    def wait_until_free(self, part: int, until: float) -> None:
-        """Without taking it, so that this process holds up nobody if it is stopped."""
-        _poll(lambda: not self.is_taken(part), until)
-
-    def try_to_hold(self, part: int) -> core.Handle | None:
-        """As `hold`, but None if the lock is taken."""
-        file = self.open()
-        try:
-            return file if core.try_lock(file.fileno(), core.EXCLUSIVE, 1 + part) else None
-        except BaseException:
-            file.close()
-            raise
 
     def try_to_add(self, file: core.Handle, part: int) -> bool:
         """Take the lock if it is free, with a file from `open`. One file can hold any number."""
@@ -102,44 +81,13 @@ class PartLocks:
         raise left_the_store(self._store)
 
 
-class ShortLock(core.ShortLock):
-    """One of those locks, for work that takes microseconds and is done very often.
-
-    `call` runs an action with the lock, and raises `Busy` if that is still taken at the monotonic time `until`.
-    """
-
-    def __init__(self, files: PartLocks, part: int) -> None:
-        super().__init__(files.idle, 1 + part)
-        self.open = files.open
-
-    def wait(self, file: core.Handle, until: float) -> None:
-        for other, thread in self.users.copy().items():
-            if other is not file and not other.closed and thread == threading.get_ident():
-                raise DeadlockError("this thread is already in the middle of that call; waiting would never end")
-        _wait_for_lock(file.fileno(), self.byte, until)
-
-
-def _give_up() -> NoReturn:
-    raise Busy
-
-
-def _wait_for_lock(fd: int, byte: int, until: float) -> None:
-    # The owner may be another green thread, which a wait in the kernel would stop for ever.
-    if until == math.inf and not native.has_green_threads():
-        core.wait_for_lock(fd, core.EXCLUSIVE, byte)
-    else:
-        _poll(lambda: core.try_lock(fd, core.EXCLUSIVE, byte), until)
-
-
-def _poll(succeeds: Callable[[], bool], until: float) -> None:
+def _poll(try_lock: Callable[[], bool], is_worth_waiting: Callable[[], bool]) -> None:
     for _ in range(_SPINS):
-        if succeeds():
+        if try_lock():
             return
         os.sched_yield()
-    if until == BRIEFLY:
-        raise Busy
-    pause, until = 0.0005, max(until, time.monotonic() + _PATIENCE)
-    while not succeeds():
-        if time.monotonic() > until:
+    pause = 0.0005
+    while not try_lock():
+        if not is_worth_waiting():
             raise Busy
         native.sleep(pause := min(2 * pause, _LONGEST_PAUSE))

@@ -9,7 +9,7 @@ from shmarray._client import Store, catalog
 from shmarray._errors import FormatError
 from shmarray._os import procfs
 from shmarray._store import holds, trailer
-from shmarray._store.directory import HOLDS, SEGMENTS
+from shmarray._store.directory import SEGMENTS
 
 
 class Share(NamedTuple):
@@ -31,7 +31,7 @@ def survey(store: Store, known: Mapping[str | None, str]) -> list[Share]:
     if segments.issubset(known.values()):
         return []
     accounted = {known.get(name) or directory.resolve(name) or "" for name in directory.names()}
-    links = list(map(holds.parse, directory.entries(HOLDS)))
+    links = [link[1:] for link in holds.listed(directory)]
     parts = [(part, hold.whole) for part, hold in links if isinstance(hold, holds.PartOf)]
     parts_of = collections.defaultdict(list)
     for part, whole in parts:

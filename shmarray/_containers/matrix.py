@@ -22,7 +22,6 @@ from shmarray._core import core
 from shmarray._errors import MismatchError, NotFoundError
 from shmarray._interop import adapters
 from shmarray._pickling import making, sharing, values
-from shmarray._store import holds
 
 # In DGL's order of preference.
 _FORMATS = ("coo", "csr", "csc")
@@ -138,7 +137,7 @@ class Matrix(Container):
     def _build(self, format: str, slot: Any) -> None:
         store = self._index.store
         value, _ = sharing.put(store, self._first.asformat(format, copy=True))
-        creation.add_hold(store, value.id, holds.PartOf(self._index.id))
+        creation.adopt(self._index, value)
         slot["ready"] = False
         core.fence()
         slot["id"] = value.id

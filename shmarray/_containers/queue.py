@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._containers.stream import Reader, Stream, WhenFull, deadline
-from shmarray._transport import streams
+from shmarray._transport import channel
 
 T = TypeVar("T")
 
@@ -51,13 +51,13 @@ class Queue(Stream, Reader[T]):
         # A pid, since a forked child may go on using a queue that its parent has closed.
         self._closed_in = 0
 
-    def _open_ends(self) -> streams.Ends:
+    def _open_channel(self) -> channel.Channel:
         if self._closed_in and self._closed_in == os.getpid():
             raise ValueError(f"{self!r} is closed")
-        return self._ends
+        return self._channel
 
-    def _receiver(self) -> streams.Receiver:
-        return self._open_ends().receiver
+    def _receiver(self) -> channel.Receiver:
+        return self._open_channel().receiver
 
     def put(self, obj: T, block: bool = True, timeout: float | None = None, *, copy: bool = False) -> None:
         """Add a snapshot of `obj`. Once this returns, the message is delivered even if this process is killed.
@@ -79,7 +79,7 @@ class Queue(Stream, Reader[T]):
             >>> q.qsize()
             1
         """
-        self._open_ends().sender.send(obj, deadline(block, timeout), copy)
+        self._open_channel().send(obj, deadline(block, timeout), copy)
 
     def put_nowait(self, obj: T) -> None:
         """The same as `put(obj, False)`."""
@@ -101,11 +101,11 @@ class Queue(Stream, Reader[T]):
             >>> q.get()
             1
         """
-        await self._open_ends().sender.asend(obj, copy)
+        await self._open_channel().asend(obj, copy)
 
     def qsize(self) -> int:
         """How many messages are waiting."""
-        return self._ends.ring.unread(0)
+        return self._channel.receiver.unread()
 
     def empty(self) -> bool:
         """Whether no message is waiting."""

@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, Generic, Literal, TypeVar
 
 from shmarray._api import arguments
-from shmarray._arrays import Array, ShapeLike, dtypes, layout
-from shmarray._client import store as stores
+from shmarray._arrays import Array, ShapeLike, dtypes, layout, places
+from shmarray._client import attachment, store as stores
 from shmarray._client.creation import Naming
 from shmarray._containers.container import Container
-from shmarray._transport import ring, streams
+from shmarray._pickling import values
+from shmarray._transport import channel, ring
 from shmarray._transport.errors import ShutDownError
 
 T = TypeVar("T")
@@ -41,17 +42,25 @@ _checked_once = functools.lru_cache(maxsize=64)(_checked)
 
 
 class Stream(Container, abstract=True):
-    __slots__ = ("__dict__", "_ends")
+    __slots__ = ("__dict__", "_channel")
 
     def _create(self, is_topic: bool, maxsize: int, when_full: WhenFull, naming: Naming) -> None:
         if when_full not in ("wait", "drop"):
             raise ValueError(f"when_full must be 'wait' or 'drop', not {when_full!r}")
         # As in `multiprocessing`, a negative size is no limit.
         rules = ring.Rules(is_topic, max(operator.index(maxsize), 0), when_full == "drop")
-        self._publish((ring.create(stores.current(), rules), *rules), naming)
+        self._publish((values.rebuild(ring.create(stores.current(), rules)), *rules), naming)
 
     def _load(self, state: tuple[Array, bool, int, bool]) -> None:
-        self._ends = streams.ends_of(state[0], ring.Rules(*state[1:]))
+        if (place := places.locate(state[0])) is None or not place.memory.descriptor.adopts:
+            raise TypeError("a Queue or a Topic cannot be copied; send it, or attach it by name")
+        # Writable whatever the mode, since reading a message changes the ring.
+        mapping = attachment.on_host.by_id(place.memory.store, place.memory.id, "r+", through_hold=True)
+        if mapping.descriptor.grows:
+            from shmarray._transport import first_layout
+
+            mapping = first_layout.successor(mapping, ring.Rules(*state[1:]))
+        self._channel = channel.over(mapping)
 
     def _reduce_values(self) -> Any:
         raise TypeError(
@@ -81,7 +90,7 @@ class Stream(Container, abstract=True):
         # Checking the arguments would take as long as all the rest.
         is_plain = type(shape) is int or (type(shape) is tuple and set(map(type, shape)) == {int})
         check: Any = _checked_once if is_plain and type(dtype) in (str, type) else _checked
-        return self._ends.sender.loan(*check(shape, dtype))
+        return self._channel.loan(*check(shape, dtype))
 
     def shutdown(self) -> None:
         """End the stream for every process. It never waits and raises nothing, so a signal handler may call it.
@@ -95,14 +104,14 @@ class Stream(Container, abstract=True):
             >>> list(q)
             [1]
         """
-        self._ends.ring.shut_down()
+        self._channel.ring.shut_down()
 
 
 class Reader(Generic[T]):
     __slots__ = ()
 
     @abc.abstractmethod
-    def _receiver(self) -> streams.Receiver:
+    def _receiver(self) -> channel.Receiver:
         """Raises if it can no longer be used."""
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
@@ -147,14 +156,12 @@ class Reader(Generic[T]):
 
     def qsize(self) -> int:
         """How many messages are waiting."""
-        receiver = self._receiver()
-        return receiver.ring.unread(receiver.reader)
+        return self._receiver().unread()
 
     @property
     def dropped(self) -> int:
         """How many messages were dropped before they could be read here."""
-        receiver = self._receiver()
-        return receiver.ring.dropped(receiver.reader, receiver.lock)
+        return self._receiver().dropped()
 
     def __iter__(self) -> Iterator[T]:
         try:

@@ -34,8 +34,14 @@ class StringHeap:
 
     def __init__(self, header: Array) -> None:
         self.store = Growing(header)
-        self._bytes = self.store.bytes.data
-        self._lengths = np.ndarray(len(self._bytes) - _LENGTH.size, "<i8", self.store.bytes, 0, (1,))
+
+    @property
+    def _bytes(self) -> memoryview:
+        return self.store.bytes.data
+
+    @property
+    def _lengths(self) -> Array:
+        return np.ndarray(len(data := self.store.bytes) - _LENGTH.size + 1, "<i8", data, 0, (1,))
 
     @classmethod
     def create(cls, store: Store) -> "StringHeap":
@@ -45,11 +51,11 @@ class StringHeap:
 
     def read(self, offset: int, reuses: int) -> bytes | None:
         """None if the string may have moved. `reuses` is from before the offset was read."""
-        start, (length,) = offset + _LENGTH.size, _LENGTH.unpack_from(self._bytes, offset)
+        start, (length,) = offset + _LENGTH.size, _LENGTH.unpack_from(heap := self._bytes, offset)
         # A wrong length could lead through all the address space.
         if self.store.reuses != reuses:
             return None
-        data = self._bytes[start : start + length].tobytes()
+        data = heap[start : start + length].tobytes()
         return data if self.store.reuses == reuses else None
 
     def add(self, records: bytes) -> int:
@@ -117,8 +123,9 @@ class StringHeap:
         # Strings that are neighbours already go in one copy.
         firsts = np.flatnonzero(np.diff(offsets - targets, prepend=offsets[0] - to - 1))
         runs = offsets[firsts].tolist(), targets[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()
+        heap = self._bytes
         for source, target, size in zip(*runs, strict=True):
-            self._bytes[target : target + size] = self._bytes[source : source + size]
+            heap[target : target + size] = heap[source : source + size]
         core.fence()
         # By index, each element is one store. A slice would be copied as bytes.
         elements[indices] = targets

@@ -4,7 +4,7 @@ from typing import Any, Generic, TypeVar
 
 from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._containers.stream import Reader, Stream, WhenFull, deadline
-from shmarray._transport import streams
+from shmarray._transport import channel
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Topic(Stream, Generic[T]):
             >>> [reader.get() for reader in readers]
             ['a', 'a']
         """
-        self._ends.sender.send(obj, deadline(True, timeout), copy)
+        self._channel.send(obj, deadline(True, timeout), copy)
 
     async def apublish(self, obj: T, *, copy: bool = False) -> None:
         """As `publish`, for asyncio. If it is cancelled, the message has not been published.
@@ -84,7 +84,7 @@ class Topic(Stream, Generic[T]):
             >>> reader.get()
             1
         """
-        await self._ends.sender.asend(obj, copy)
+        await self._channel.asend(obj, copy)
 
     def subscribe(self) -> Reader[T]:
         """Return a reader of what is published from now on. It ends when it is dropped, or its process dies.
@@ -105,7 +105,7 @@ class Topic(Stream, Generic[T]):
     @property
     def subscribers(self) -> int:
         """How many there are, in all processes."""
-        return self._ends.ring.subscribers.count()
+        return self._channel.ring.subscribers.count(self._channel.ring)
 
     def __repr__(self) -> str:
         return f"<shmarray.Topic with {self.subscribers} subscribers>"
@@ -114,11 +114,11 @@ class Topic(Stream, Generic[T]):
 class _Subscriber(Reader[T]):
     def __init__(self, topic: Topic[T]) -> None:
         # It holds the topic, and so the topic's name.
-        self._topic, ring = topic, topic._ends.ring
-        reader, self._file = ring.subscribers.add(ring.start_at_tail)
-        self._own = streams.Receiver(ring, reader)
+        self._topic, ring = topic, topic._channel.ring
+        reader, self._file = ring.subscribers.add(ring)
+        self._own = channel.Receiver(ring, reader)
 
-    def _receiver(self) -> streams.Receiver:
+    def _receiver(self) -> channel.Receiver:
         if not self._file.is_ours():
             raise ValueError(
                 "this subscription has ended, because the process was forked or its descriptors were closed. "

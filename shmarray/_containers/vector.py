@@ -46,8 +46,8 @@ class Vector(Container):
 
     __module__ = "shmarray"
     __slots__ = (
-        "__dict__", "_element", "_heap", "_is_quick", "_numbers", "_reserved", "_row", "_rows", "_size", "_slots",
-        "_store", "_string_type",
+        "__dict__", "_element", "_heap", "_is_quick", "_numbers", "_reserved", "_row", "_rows", "_size", "_store",
+        "_string_type", "_viewed",
     )  # fmt: skip
 
     def __init__(
@@ -78,10 +78,18 @@ class Vector(Container):
         self._store = Growing(header)
         self._is_quick = self._store.writable and self._reserved is not None
         self._heap = None if heap is None else StringHeap(heap)
-        self._slots = self._store.array((self._store.span // self._size, *self._row), self._element)
+        self._viewed: tuple[Array, Array] | None = None
         self._numbers = _Numbers.of(self._element, math.prod(self._row))
         # Where an element is a view: the elements as they last were, since a claim for each would be slow.
         self._rows = self._slots[:0] if self._row or self._element.kind == "V" else None
+
+    @property
+    def _slots(self) -> Array:
+        """Room for at least the elements that there are now."""
+        data = self._store.bytes
+        if (viewed := self._viewed) is None or viewed[0] is not data:
+            self._viewed = viewed = data, np.ndarray((len(data) // self._size, *self._row), self._element, data)
+        return viewed[1]
 
     def _shared_state(self, can_refer: Callable[[Array], bool]) -> Any:
         return self._state if can_refer(self._store.header) else _filled(*self._reduce_values()[1])._state
@@ -139,7 +147,8 @@ class Vector(Container):
     def _slot(self, index: int) -> Any:
         before, after = -1, self._store.reuses
         while before != after:
-            before, slot, after = after, self._slots[self._position(index)], self._store.reuses
+            position = self._position(index)
+            before, slot, after = after, self._slots[position], self._store.reuses
         return slot
 
     def __iter__(self) -> Iterator[Any]:

@@ -42,28 +42,3 @@ cpdef Handle take_idle(idle):
     except IndexError:
         return None
     return handle if handle is not None and handle.is_ours() else None
-
-
-cdef class ShortLock:
-    cdef readonly object idle
-    cdef readonly off_t byte
-    cdef readonly dict users
-
-    def __init__(self, idle, off_t byte):
-        self.idle, self.byte, self.users = idle, byte, {}
-
-    def call(self, until, action, *arguments):
-        cdef Handle handle = take_idle(self.idle) or <Handle?>self.open()
-        try:
-            self.users[handle] = threading.get_ident()
-            if not try_lock(handle.fileno(), F_WRLCK, self.byte):
-                self.wait(handle, until)
-            result = action(*arguments)
-            try_lock(handle.fileno(), F_UNLCK, self.byte)
-        except BaseException:
-            handle.close()
-            raise
-        finally:
-            self.users.pop(handle, None)
-        self.idle.append(handle)
-        return result

@@ -1,4 +1,5 @@
 import collections
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar, final
 
@@ -58,20 +59,6 @@ def probe(fd: int, byte: int = 0, length: int = 1) -> int:
 def take_idle(idle: collections.deque[Handle]) -> Handle | None:
     """None unless the last one is still ours."""
 
-@disjoint_base
-class ShortLock:
-    """Each call takes an open file to itself, from `idle` or from `open`. A subclass gives `open` and `wait`."""
-
-    def __init__(self, idle: collections.deque[Handle], byte: int) -> None: ...
-    @property
-    def idle(self) -> collections.deque[Handle]: ...
-    @property
-    def byte(self) -> int: ...
-    @property
-    def users(self) -> dict[Handle, int]:
-        """For each file that has the lock or waits for it, its thread."""
-    def call(self, until: float, action: Callable[..., _T], *arguments: Any) -> _T: ...
-
 # mappings.pxi
 
 @disjoint_base
@@ -85,32 +72,32 @@ class Mapping:
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def read(self, offset: int, size: int) -> bytes: ...
     def write(self, offset: int, data: Buffer) -> None: ...
-    def has_byte(self, byte: int, offset: int, size: int) -> bool: ...
     def map_over(self, offset: int, size: int, fd: int, is_shared: bool, is_writable: bool = True) -> None: ...
     def advise(self, offset: int, size: int, advice: int) -> bool:
         """`madvise`, and whether it worked."""
     def flush(self, size: int) -> None: ...
-    def ring(self, offset: int) -> None:
-        """Add 1 to a 32-bit word and wake all who wait on it, in one step."""
-    def wait(self, offset: int, seen: int, seconds: float = ...) -> None:
-        """Return at once unless that word is still `seen`. It may also return early."""
-
-@final
-class Returner:
-    """A weakref callback that sets a byte after all earlier reads. After a fork it first sets `exported` to 1."""
-
-    def __new__(cls, mapping: Mapping, flag: int, value: int, exported: int) -> Self: ...
-    def __call__(self, reference: object) -> None: ...
 
 def fence() -> None:
     """The writer needs one between the data and its flag, and the reader one between the flag and the data."""
 
-def full_fence() -> None:
-    """Also orders a write before a later read."""
-
 def address_of(array: Any) -> int: ...
 def copy_bytes(target: int, source: int, size: int) -> None: ...
 def write_to_file(fd: int, address: int, size: int, offset: int) -> None: ...
+
+# bells.pxi
+
+@disjoint_base
+class Bell:
+    """A waiter listens, looks for what it wants, and then sleeps. So it cannot miss a ring."""
+
+    def __new__(cls, mapping: Mapping, offset: int) -> Self: ...
+    @property
+    def count(self) -> int: ...
+    def listen(self) -> int:
+        """Returns the count, which the next ring changes."""
+    def ring(self) -> None: ...
+    def sleep(self, seen: int, seconds: float = ...) -> None:
+        """Return at once unless the count is still `seen`. It may also return early."""
 
 # segments.pxi
 
@@ -256,6 +243,124 @@ class Selector(Generic[_T]):
     before: Callable[[], object] | None
     def __new__(cls, select: Callable[[], _T], first: bytes, second: bytes) -> Self: ...
     def __call__(self, *args: Never, **kwargs: Never) -> _T: ...
+
+# leases.pxi
+
+@disjoint_base
+class Slot:
+    """The first `capacity` bytes of a mapping. After those come the count of its users, and whether it is exported."""
+
+    def __new__(cls, mapping: Mapping, capacity: int) -> Self: ...
+    @property
+    def mapping(self) -> Any: ...
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def users(self) -> int: ...
+    @property
+    def is_exported(self) -> bool: ...
+    def export(self) -> None: ...
+    def add_users(self, count: int) -> None: ...
+    def lease(self, over: Mapping) -> Lease: ...
+    def lease_if_free(self) -> Lease | None: ...
+
+def lease_first_free(slots: tuple[Slot, ...], least: int, most: int) -> Lease | None:
+    """Of those whose capacity is in that range."""
+
+@final
+class Lease:
+    """One user of a slot, until it is dropped. It is the base of arrays over the slot's bytes."""
+
+    # Whether its arrays are not to be written to.
+    is_readonly: bool
+    # For a loan: the array that the user got.
+    loaned: weakref.ref[Any] | None
+    @property
+    def slot(self) -> Any: ...
+    @property
+    def base(self) -> Any:
+        """The mapping through which it sees them."""
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+# ring.pxi
+
+RING_SIZE: int
+MOST_READERS: int
+# A key is a record's number, shifted left so far, and a count of attempts.
+KEY_SHIFT: int
+FIRST_CHUNK_AT: int
+MESSAGE_BELL_AT: int
+ROOM_BELL_AT: int
+
+@final
+class Chunk:
+    """`stop` is the next chunk's first number, or 0 for the current one. One that is lost has no mapping."""
+
+    def __new__(cls, mapping: Mapping | None, offset: int, size: int, key: int, stop: int) -> Self: ...
+    @property
+    def size(self) -> int: ...
+
+@disjoint_base
+class Ring:
+    """To add or take records, a subclass gives `chunk_for`, `grow`, `directory` and `directory_for_links`."""
+
+    def __new__(cls, mapping: Mapping, segment: str) -> Self: ...
+    @staticmethod
+    def lay_out(mapping: Mapping, is_topic: bool, maxsize: int, drops: bool, dropped: int) -> None:
+        """In zeroed memory."""
+    @property
+    def mapping(self) -> Any: ...
+    @property
+    def is_topic(self) -> bool: ...
+    @property
+    def maxsize(self) -> int: ...
+    @property
+    def drops(self) -> bool: ...
+    @property
+    def waits(self) -> bool: ...
+    @property
+    def tail(self) -> int:
+        """The next record's number."""
+    @property
+    def current(self) -> int:
+        """The key of the chunk that is being written to."""
+    @property
+    def is_shut(self) -> bool: ...
+    def shut_down(self) -> None: ...
+    def cursors(self) -> list[int]:
+        """For each reader, its next number, or 0 if it has ended."""
+    def start_reader(self, reader: int) -> None: ...
+    def end_reader(self, reader: int) -> None: ...
+    def passed(self) -> int:
+        """No reader will claim a record before this number."""
+    def oldest(self) -> int:
+        """Nor are those before this one needed for the holds that they list."""
+    def has_room(self, spins: bool) -> bool:
+        """Or has been shut down. With `spins`, it may wait for a moment."""
+    def append(self, head: bytes, data: Any, holds: bytes, spins: bool) -> int:
+        """What `passed` will be once the record has. 0 if there is no room, and -1 if it has been shut down.
+
+        Each of the `holds` is the first letter of its folder's kind, and an id.
+        """
+    def switch(self, mapping: Mapping, size: int, hold: bytes, replaced: int, stuck: int) -> bool:
+        """Go on in a new chunk, unless somebody else has. `stuck` is the tail that a writer has left, or 0."""
+    def release(self, mapped: int) -> int:
+        """Remove the holds of the records that have passed. This process has mapped those of number `mapped`."""
+
+@disjoint_base
+class Reader:
+    def __new__(cls, ring: Ring, reader: int) -> Self: ...
+    @property
+    def ring(self) -> Any: ...
+    def unread(self) -> int: ...
+    def dropped(self) -> int: ...
+    def take(self, spins: bool) -> bytes | tuple[bytes | None, bytearray, int] | None:
+        """The next record's head, or its head, its data and a number. The head is None if the record is lost.
+
+        Unless that number is 0, the record has holds, and the caller has yet to `claim` it.
+        """
+    def claim(self, number: int) -> bool:
+        """False if it has been taken or dropped meanwhile."""
 
 # weak_table.pxi
 

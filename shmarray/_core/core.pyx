@@ -3,9 +3,10 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_SetFromErrnoWithFilenameObject
-from libc.errno cimport EACCES, EAGAIN, EBADF, EINTR, ENOENT, ETIMEDOUT, errno
+from libc.errno cimport EACCES, EAGAIN, EBADF, EEXIST, EINTR, ENOENT, ETIMEDOUT, errno
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport snprintf
@@ -21,14 +22,13 @@ from posix.types cimport off_t
 import os
 import threading
 
-from shmarray._errors import FormatError
+from shmarray._errors import Error, FormatError
 
 
 cdef extern from "system.h" nogil:
     enum: OFD_GETLK, OFD_SETLK, OFD_SETLKW, MOST_ENCLOSED, F_SETSIG, F_GETSIG, F_DUPFD_CLOEXEC
     uint64_t load(uint64_t *)
     void store_release(uint64_t *, uint64_t)
-    void store_byte_release(char *, char)
     uint64_t exchange(uint64_t *, uint64_t)
     uint64_t fetch_add(uint64_t *, uint64_t)
     uint64_t fetch_or(uint64_t *, uint64_t)
@@ -64,8 +64,11 @@ cdef bint was_interrupted(Py_ssize_t result) except -1:
 include "handles.pxi"
 include "byte_locks.pxi"
 include "mappings.pxi"
+include "bells.pxi"
 include "segments.pxi"
 include "board.pxi"
 include "turns.pxi"
 include "access.pxi"
+include "leases.pxi"
+include "ring.pxi"
 include "weak_table.pxi"

@@ -76,9 +76,6 @@ cdef class Mapping:
         finally:
             PyBuffer_Release(&view)
 
-    def has_byte(self, int byte, Py_ssize_t offset, Py_ssize_t size):
-        return memchr(self.at(offset, size), byte, size) != NULL
-
     def map_over(self, Py_ssize_t offset, Py_ssize_t size, int fd, bint is_shared, bint is_writable=True):
         map_file(self.at(offset, size), size, fd, is_shared, is_writable)
 
@@ -94,24 +91,13 @@ cdef class Mapping:
             size = mman.msync(start, size, mman.MS_SYNC)
         checked(size)
 
-    def ring(self, Py_ssize_t offset):
-        checked(futex_add_and_wake(<uint32_t *>self.at(offset, 4, 4)))
-
-    def wait(self, Py_ssize_t offset, int seen, double seconds=INFINITY):
-        cdef uint32_t *word = <uint32_t *>self.at(offset, 4, 4)
-        cdef long result
-        with nogil:
-            result = futex_wait(word, seen, seconds)
-        if result < 0 and errno != EAGAIN and errno != ETIMEDOUT:
-            was_interrupted(result)
-
     cdef bint append(self, void *element, size_t size) except -1:
         """For a growing segment's writer. False if more must be committed first."""
         cdef uint64_t *header = <uint64_t *>self.at(0, GROWING_HEADER)
         cdef uint64_t used = load(&header[USED]), committed = load(&header[COMMITTED])
-        if not (size and GROWING_HEADER <= committed <= <uint64_t>self.size and used <= committed // size):
+        if not (size and GROWING_HEADER <= committed and used <= committed // size):
             raise FormatError(f"a stored container is damaged: it claims {used} elements in {committed} bytes")
-        if GROWING_HEADER + (used + 1) * size > committed:
+        if GROWING_HEADER + (used + 1) * size > min(committed, <uint64_t>self.size):
             return False
         memcpy(self.data + GROWING_HEADER + used * size, element, size)
         step()
@@ -120,32 +106,8 @@ cdef class Mapping:
         return True
 
 
-@cython.final
-@cython.no_gc_clear
-cdef class Returner:
-    cdef Mapping mapping
-    cdef char *flag
-    cdef char *exported
-    cdef char value
-    cdef uint64_t forks, generation
-
-    def __cinit__(self, Mapping mapping not None, Py_ssize_t flag, char value, Py_ssize_t exported):
-        self.mapping, self.flag, self.exported = mapping, mapping.at(flag, 1), mapping.at(exported, 1)
-        self.value, self.forks, self.generation = value, load(&forks), generation
-
-    def __call__(self, reference):
-        if load(&forks) != self.forks:
-            store_byte_release(self.exported, 1)
-        if generation == self.generation:
-            store_byte_release(self.flag, self.value)
-
-
 def fence():
     acquire_release_fence()
-
-
-def full_fence():
-    sequential_fence()
 
 
 def address_of(array):

@@ -27,8 +27,6 @@ enum { OFD_GETLK = 36, OFD_SETLK = 37, OFD_SETLKW = 38 };
 #define fetch_or(address, value) atomic_fetch_or_explicit(WORD(address), value, memory_order_seq_cst)
 #define acquire_release_fence() atomic_thread_fence(memory_order_acq_rel)
 #define sequential_fence() atomic_thread_fence(memory_order_seq_cst)
-#define store_byte_release(address, value) \
-    atomic_store_explicit((_Atomic unsigned char *)(address), value, memory_order_release)
 
 static inline int compare_and_swap(uint64_t *address, uint64_t expected, uint64_t value) {
     return atomic_compare_exchange_strong_explicit(

@@ -3,7 +3,6 @@
 cdef extern from "Python.h":
     void *PyThreadState_Get()
     uint64_t PyThreadState_GetID(void *)
-    int sched_yield() nogil
 
 cdef enum:
     SPINS = 100

@@ -1,9 +1,10 @@
-"""A small object with its arrays as one run of bytes, for containers that hold many.
+"""A record is an object as a *head*, which is a MessagePack `Header`, and the bytes of its arrays.
 
-The run is a 4-byte length, a MessagePack header of that length, and then, aligned, the arrays.
+Where it is one run of bytes, that is a 4-byte length, the head, and then, aligned, the arrays.
 """
 
 import collections
+import functools
 import io
 import struct
 from collections.abc import Callable
@@ -12,8 +13,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from shmarray._arrays import Array, OnGpu, dtypes
+from shmarray._arrays import Array, OnGpu, dtypes, layout
 from shmarray._arrays.table import Table
+from shmarray._client import Mode
 from shmarray._errors import CudaError
 from shmarray._interop import adapters
 from shmarray._os.memory import round_up
@@ -23,14 +25,47 @@ from shmarray._store.descriptor import ARRAY, ArrayEntry
 _LENGTH = struct.Struct("<I")
 
 
-class _Header(msgspec.Struct, array_like=True, gc=False):
+# A place outside the record: the id of a value, that of the segment with its bytes, a mode, and whether it is a slot.
+Outside = tuple[str, str, Mode, bool]
+
+
+class Header(msgspec.Struct, array_like=True, gc=False):
     type: str
     entries: list[ArrayEntry]
     pickle: bytes | None
 
 
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_Header).decode
+class MessageHeader(Header):
+    # What each entry's `segment` indexes. A number is the size of the next block of its own bytes.
+    sources: list[int | Outside] = []
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(MessageHeader).decode
+_ONE_ARRAY = encode([ARRAY, [None], None])[:-2]
+
+
+def head_if_plain(array: Array) -> bytes | None:
+    """For an array of NumPy's own numbers in C order, whose bytes are then the record's as they are."""
+    dtype = array.dtype
+    return _plain_head(dtype.char, array.shape) if dtype.isbuiltin == 1 and array.flags.c_contiguous else None
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_head(char: str, shape: tuple[int, ...]) -> bytes | None:
+    return None if (entry := layout.plain_entry(char, shape)) is None else encode(Header(ARRAY, [entry], None))
+
+
+def array_if_plain(head: bytes, data: Any) -> Array | None:
+    if not head.startswith(_ONE_ARRAY) or (found := _plain_layout(head)) is None:
+        return None
+    return np.ndarray(found[0], found[1], data)
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_layout(head: bytes) -> tuple[tuple[int, ...], dtypes.DType] | None:
+    dtype = dtypes.decode((entry := decode(head).entries[0]).dtype)
+    return (entry.shape, dtype) if _plain_head(dtype.char, entry.shape) == head else None
 
 
 class Record:
@@ -43,7 +78,7 @@ class Record:
                 raise CudaError("the arrays of a container's items must be on the host; copy them there first")
             table.add(leaf)
         self._arrays = list(zip(packed.leaves, table.entries, strict=True))
-        header = _encode(_Header(packed.type, table.entries, packed.pickle))
+        header = encode(Header(packed.type, table.entries, packed.pickle))
         self._head = _LENGTH.pack(len(header)) + header
         self._start = round_up(len(self._head), packing.ALIGNMENT)
         self.size = self._start + table.size
@@ -58,7 +93,7 @@ class Record:
 def read(source: Array) -> Any:
     """The object, with its arrays as views of `source`."""
     end = _LENGTH.size + _LENGTH.unpack_from(source.data)[0]
-    header, start = _decode(source.data[_LENGTH.size : end]), round_up(end, packing.ALIGNMENT)
+    header, start = decode(source.data[_LENGTH.size : end]), round_up(end, packing.ALIGNMENT)
     leaves = [np.ndarray(e.shape, dtypes.decode(e.dtype), source, start + e.offset, e.strides) for e in header.entries]
     return packing.unpack(header.type, leaves, header.pickle, immutable=not source.flags.writeable)
 
@@ -112,7 +147,7 @@ def _stack_alike(found: Found, allocate: Callable[[tuple[int, ...], dtypes.DType
     size, end = int(found.stops[0]) - start, _LENGTH.size + _LENGTH.unpack_from(source.data, start)[0]
     if size > _LARGEST_SMALL_RECORD or (found.stops - found.starts != size).any():
         return None
-    header = _decode(source.data[start + _LENGTH.size : start + end])
+    header = decode(source.data[start + _LENGTH.size : start + end])
     if header.pickle is not None or header.type != ARRAY or not (entry := header.entries[0]).shape:
         return None
     copies = np.empty(len(found.starts), f"V{size}")

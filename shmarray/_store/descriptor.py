@@ -88,8 +88,8 @@ class _Refers(msgspec.Struct):
 ARRAY = "numpy.ndarray"
 TENSOR = "torch.Tensor"
 
-CUDA, FILE = "cuda", "file"
-_KNOWN_FEATURES = frozenset({CUDA, FILE})
+CUDA, FILE, RING = "cuda", "file", "ring"
+_KNOWN_FEATURES = frozenset({CUDA, FILE, RING})
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Descriptor).decode

@@ -4,11 +4,14 @@ import contextlib
 import functools
 import math
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from shmarray._store.directory import Directory
+from shmarray._store.directory import HOLDS, Directory
 
 _ID_LENGTH = 32
+# The kinds of folder. A branch is a segment that has holds of its own, and so may be part of a cycle.
+CHUNKS, LEAVES, BRANCHES = FOLDERS = "chunks", "leaves", "branches"
 
 
 class Ticket(NamedTuple):
@@ -63,7 +66,16 @@ class Linger(NamedTuple):
         return f"{segment}.linger.{math.ceil(self.seconds * 1000)}"
 
 
-Hold = Ticket | PartOf | Linger
+class Folder(NamedTuple):
+    """No hold itself. It has those that a segment has got since it was made, as `<id>` or `<id>.<nonce>`."""
+
+    kind: str
+
+    def entry(self, owner: str) -> str:
+        return f"{owner}.{self.kind}"
+
+
+Hold = Ticket | PartOf | Linger | Folder
 
 
 def parse(entry: str) -> tuple[str, Hold | None]:
@@ -78,6 +90,8 @@ def parse(entry: str) -> tuple[str, Hold | None]:
                 return segment, PartOf(whole)
             case ["part", whole, nonce]:
                 return segment, PartOf(whole, nonce)
+            case [kind] if kind in FOLDERS:
+                return segment, Folder(kind)
             case ["linger", milliseconds]:
                 return segment, Linger(int(milliseconds) / 1000)
     except ValueError:
@@ -86,13 +100,48 @@ def parse(entry: str) -> tuple[str, Hold | None]:
 
 
 def segment_of(entry: str) -> str:
-    return entry[:_ID_LENGTH]
+    return entry.rpartition("/")[2][:_ID_LENGTH]
+
+
+def inside(directory: Directory, owner: str, kinds: tuple[str, ...] = FOLDERS) -> list[str]:
+    """The entries in its folders, as paths below holds/."""
+    folders = (Folder(kind).entry(owner) for kind in kinds)
+    return [f"{folder}/{entry}" for folder in folders for entry in directory.entries(f"{HOLDS}/{folder}")]
+
+
+def listed(directory: Directory, kinds: tuple[str, ...] = FOLDERS) -> Iterator[tuple[str, str, Hold | None]]:
+    """Each entry with its segment and its hold, also from those kinds of folder."""
+    for entry in directory.entries(HOLDS):
+        segment, hold = parse(entry)
+        if not isinstance(hold, Folder):
+            yield entry, segment, hold
+        elif hold.kind in kinds:
+            for path in inside(directory, segment, (hold.kind,)):
+                part, _, nonce = path.rpartition("/")[2].partition(".")
+                yield path, part, PartOf(segment, nonce)
+
+
+def remove_folders(directory: Directory, owner: str) -> list[str]:
+    """Returns the segments that they held."""
+    entries = inside(directory, owner)
+    for entry in entries:
+        directory.remove(f"holds/{entry}")
+    for kind in FOLDERS:
+        with contextlib.suppress(OSError):
+            os.rmdir(f"holds/{Folder(kind).entry(owner)}", dir_fd=directory.fd)
+    return list(map(segment_of, entries))
 
 
 def add(directory: Directory, entry: str) -> str:
     """Link a segment that the caller holds, and return the entry."""
+    source, folder = f"segments/{segment_of(entry)}", entry.rpartition("/")[0]
+    if folder and not directory.has(f"holds/{folder}"):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(f"holds/{folder}", 0o700, dir_fd=directory.fd)
+        # Whatever the program's umask is.
+        os.chmod(f"holds/{folder}", 0o700, dir_fd=directory.fd)
     try:
-        os.link(f"segments/{entry[:_ID_LENGTH]}", f"holds/{entry}", src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+        os.link(source, f"holds/{entry}", src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
     except FileExistsError:
         pass
     return entry

@@ -50,8 +50,6 @@ class Create(Message):
     charge: Annotated[int, msgspec.Meta(gt=0)] | None = None
     # Pages stay charged to the cgroup that committed them, so only a client with the same one may have them again.
     cgroup: str | None = None
-    # For a segment that grows: use /dev/shm, where it outlives the daemon, even if it cannot grow far there.
-    must_last: bool = False
 
 
 class Allow(Message):

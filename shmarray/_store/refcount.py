@@ -76,19 +76,19 @@ def read_as_holder(fd: int, file_size: int) -> Descriptor:
 
 def survey(directory: Directory, segment: str, footer: trailer.Footer | None) -> Verdict:
     """What keeps a segment that has no holder. DEAD is final only after `shut_out_holders`."""
-    if _has_holds(directory, segment):
+    if count_holds(directory, segment):
         return Verdict.LINKED
     return Verdict.KEPT if _is_kept(directory, segment, footer) else Verdict.DEAD
 
 
-def _has_holds(directory: Directory, segment: str) -> bool:
+def count_holds(directory: Directory, segment: str) -> int:
     status = os.stat(f"segments/{segment}", dir_fd=directory.fd)
     if posix.was_named(status):
         # Through the POSIX name, so that one call counts it and the links, whenever somebody removes it.
         if (linked := posix.link_status(segment, status)) is not None:
-            return linked.st_nlink > 2
+            return max(linked.st_nlink - 2, 0)
         status = os.stat(f"segments/{segment}", dir_fd=directory.fd)
-    return status.st_nlink > 1
+    return status.st_nlink - 1
 
 
 def hold_for_client(fd: int) -> bool:

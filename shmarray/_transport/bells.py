@@ -1,8 +1,4 @@
-"""A bell: a counter in shared memory that any process may ring, and that threads and tasks wait on.
-
-A waiter reads `count`, looks for what it wants, and then waits for the count to change. So it cannot miss a ring.
-Every ring wakes every waiter, so none depends on another that may be killed.
-"""
+"""Waiting on a bell, for threads, green threads and tasks. Each repeats an *attempt*, which itself never waits."""
 
 import _socket
 import contextlib
@@ -11,51 +7,63 @@ import os
 import select
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
-from shmarray._client import Mapping
 from shmarray._core import core
 from shmarray._os import native, process
 
+T = TypeVar("T")
 
-class Bell:
-    def __init__(self, mapping: Mapping, offset: int) -> None:
-        self.count = memoryview(mapping)[offset : offset + 4].cast("i")
-        self.ring, self._sleep = functools.partial(mapping.ring, offset), functools.partial(mapping.wait, offset)
+
+class Bell(core.Bell):
+    def __init__(self, mapping: core.Mapping, offset: int) -> None:
         # An event loop cannot wait on a futex, so a thread does that. For each callback, the count that it has seen.
         self._listeners: dict[Callable[[], object], int] = {}
         # The process in which that thread runs, if it does.
         self._listening_in = 0
 
-    def wait(self, seen: int, until: float) -> None:
-        """Until the count has changed, or the monotonic time `until`. It may return earlier."""
-        if not native.has_green_threads():
-            return self._sleep(seen, until - time.monotonic())
-        ours, theirs = (core.Handle(end.detach()) for end in _socket.socketpair())
-        notify = functools.partial(theirs.send, b"!")
-        try:
-            self._listen(notify, seen)
-            native.poll({ours.fileno(): select.POLLIN}, until)
-        finally:
-            self._stop_listening(notify)
+    def wait_for(self, attempt: Callable[[], T], until: float) -> T:
+        """Its first true result, or its last at the monotonic time `until`."""
+        while not (result := attempt()) and (seconds := until - time.monotonic()) > 0:
+            seen = self.listen()
+            if result := attempt():
+                break
+            self._sleep_green(seen, until) if native.has_green_threads() else self.sleep(seen, seconds)
+        return result
 
-    async def await_ring(self, seen: int) -> None:
-        """As `wait`, for asyncio."""
+    async def await_for(self, attempt: Callable[[], T]) -> T:
+        """Nothing is awaited after the attempt that works, so a cancelled call has had no effect."""
         import asyncio
 
         from shmarray._client.turns import finish
 
         loop = asyncio.get_running_loop()
-        rung = loop.create_future()
-        notify = functools.partial(loop.call_soon_threadsafe, finish, rung, True)
-        try:
-            self._listen(notify, seen)
-            await rung
-        finally:
-            self._stop_listening(notify)
+        # Other tasks run even if there is never anything to wait for.
+        await asyncio.sleep(0)
+        while not (result := attempt()):
+            seen = self.listen()
+            if result := attempt():
+                break
+            notify = functools.partial(loop.call_soon_threadsafe, finish, rung := loop.create_future(), True)
+            try:
+                self._add_listener(notify, seen)
+                await rung
+            finally:
+                self._remove_listener(notify)
+        return result
 
-    def _listen(self, notify: Callable[[], object], seen: int) -> None:
+    def _sleep_green(self, seen: int, until: float) -> None:
+        ours, theirs = (core.Handle(end.detach()) for end in _socket.socketpair())
+        notify = functools.partial(theirs.send, b"!")
+        try:
+            self._add_listener(notify, seen)
+            native.poll({ours.fileno(): select.POLLIN}, until)
+        finally:
+            self._remove_listener(notify)
+
+    def _add_listener(self, notify: Callable[[], object], seen: int) -> None:
         with process.guard():
-            if self.count[0] != seen:
+            if self.count != seen:
                 notify()
             elif self._listening_in == os.getpid():
                 self._listeners[notify] = seen
@@ -64,7 +72,7 @@ class Bell:
                 native.start_thread(self._relay)
                 self._listening_in = os.getpid()
 
-    def _stop_listening(self, notify: Callable[[], object]) -> None:
+    def _remove_listener(self, notify: Callable[[], object]) -> None:
         with process.guard():
             if self._listeners.pop(notify, None) is not None and not self._listeners:
                 # So that the thread ends, and lets go of the memory.
@@ -73,7 +81,7 @@ class Bell:
     def _relay(self) -> None:
         while True:
             with process.guard():
-                count = self.count[0]
+                count = self.count
                 for notify, seen in list(self._listeners.items()):
                     if seen == count:
                         continue
@@ -84,4 +92,4 @@ class Bell:
                 if not self._listeners:
                     self._listening_in = 0
                     return
-            self._sleep(count)
+            self.sleep(count)

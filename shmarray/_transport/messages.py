@@ -1,141 +1,156 @@
-"""Stacking samples into slots, and sending a batch from a worker to its consumer."""
+"""A message is a record whose arrays lie in *blocks*. Loaders and streams both write and read it here.
+
+A large block gets a slot to itself, and the reader makes its arrays over a lease. Small ones go with the record, and
+the reader gets a private copy of each. So an array that is kept keeps only about its own memory.
+"""
 
 import itertools
-import math
-import operator
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmarray._arrays import Array, OnGpu, dtypes, layout
-from shmarray._client import store as stores
-from shmarray._interop.multiprocessing import REDUCERS
-from shmarray._os import native, process
-from shmarray._pickling import packing
-from shmarray._transport import blocks, slots, worker_slots
-from shmarray._transport.blocks import Block
+from shmarray._arrays import Array, copying, dtypes, layout, places
+from shmarray._client import Mapping, Mode
+from shmarray._core import core
+from shmarray._pickling import moved, packing, records, values
+from shmarray._pickling.records import MessageHeader, Outside
+from shmarray._store.descriptor import ArrayEntry
+from shmarray._transport.slots import Mapped, Pool
 
-# A small array's bytes or a large one's slot, and then the offset, dtype, shape and strides.
-_Leaf = tuple[bytearray | int, int, dtypes.Spelling, tuple[int, ...], tuple[int, ...]]
-
-# For samples up to this size, joining bytes and copying those is quicker than NumPy's one copy.
-_LARGEST_JOINED = 1024
-_OPTIONS = packing.BATCH._replace(reducers=REDUCERS)
-
-
-class Sender(process.State):
-    # None unless this process is a worker.
-    pool: worker_slots.Pool | None = None
+# A smaller block is quicker to copy twice.
+SMALLEST_IN_SLOT = 128 << 10
+# A longer record is itself put in a slot. What takes its place has this type, and three entries for its parts.
+LONGEST_RECORD = 256 << 10
+_IN_A_SLOT = ""
 
 
-def become_worker(store_path: str) -> None:
-    if not is_worker():
-        native.stop_yielding()
-        process.current[Sender].pool = worker_slots.Pool(stores.at(store_path))
+class ReadOnlyBytes(bytearray):
+    """The base of a small array that was received read-only."""
 
 
-def is_worker() -> bool:
-    return process.current[Sender].pool is not None
+class Block(NamedTuple):
+    """Bytes that no other block's arrays view."""
 
+    size: int
+    # For each of its arrays: the index in the message's table, the array, and its offset and strides in the block.
+    members: list[tuple[int, Array, int, tuple[int, ...]]]
 
-def allocate(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
-    """An array for a batch: in a slot, if this is a worker and it is worth one."""
-    size = math.prod(shape) * dtype.itemsize
-    if (pool := process.current[Sender].pool) is None or size < slots.SMALLEST or dtype.hasobject:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, pool.take(size))
+    @classmethod
+    def alone(cls, index: int, array: Array) -> "Block":
+        return cls(array.nbytes, [(index, array, 0, layout.strides_of_copy(array))])
 
-
-def stack(samples: Sequence[Any]) -> Array | None:
-    """None unless all are plain arrays of one shape and dtype, with at least one axis."""
-    first, count = samples[0], len(samples)
-    # Lists and `count` are several times as quick as sets, which would hash each dtype and shape.
-    if [*map(type, samples)].count(np.ndarray) < count or not first.ndim:
-        return None
-    if [s.dtype for s in samples].count(first.dtype) < count or [s.shape for s in samples].count(first.shape) < count:
-        return None
-    batch = allocate((count, *first.shape), first.dtype)
-    if 0 < first.nbytes <= _LARGEST_JOINED and first.dtype.kind in "biufc":
-        try:
-            batch.data.cast("B")[:] = b"".join(samples)
-            return batch
-        except (TypeError, ValueError):  # One has gaps.
-            pass
-    # np.stack would first make a view of each sample.
-    np.concatenate(samples, out=batch.reshape(count * len(first), *first.shape[1:]))
-    return batch
+    def write(self, target: Any, start: int) -> None:
+        for _, array, offset, strides in self.members:
+            view: Array = np.ndarray(array.shape, array.dtype, target, start + offset, strides)
+            if all(strides):
+                copying.copy(view, array)
+            else:
+                once = tuple(slice(None if stride else 1) for stride in strides)
+                view[once] = array[once]
 
 
 class Message:
-    """A worker makes one from a batch, and it is unpickled as that batch. It never refers to the data set's arrays."""
+    """One that is being written. It keeps the leases of its slots."""
 
-    def __init__(self, batch: object, pinned: bool, *, pins_small_ones: bool = True) -> None:
-        pool = process.current[Sender].pool
-        assert pool is not None
-        packed = packing.pack(batch, _OPTIONS)
-        if OnGpu in map(type, packed.leaves):
-            self._reduced: Any = operator.getitem, ([batch], 0)
-            return
-        used: dict[slots.Slot, int] = {}
-        leaves: dict[int, _Leaf] = {}
-        for block, home, start in _place(pool, blocks.of(packed), 1 if pinned and pins_small_ones else slots.SMALLEST):
-            where = home if isinstance(home, bytearray) else used.setdefault(home, len(used))
-            for index, array, offset, strides in block.members:
-                leaves[index] = where, start + offset, dtypes.encode(array.dtype), array.shape, strides
-        ids, dropped = [slot.mapping.id for slot in used], pool.send(list(used))
-        table = [leaves[index] for index in range(len(leaves))]
-        arguments = pool.store.path, os.getpid(), ids, dropped, pinned, packed.type, table, packed.pickle
-        self._reduced = _receive, arguments
+    def __init__(self, packed: packing.Packed, pool: Pool) -> None:
+        self._header, self._pool = MessageHeader(packed.type, list[Any](packed.leaves), packed.pickle, []), pool
+        self._small: list[Block] = []
+        self._outside: dict[Outside, int] = {}
+        self.entries = self._header.entries
+        self.leases: dict[str, core.Lease] = {}
 
-    def __reduce__(self) -> Any:
-        return self._reduced
+    def add_copy(self, block: Block) -> None:
+        if block.size < SMALLEST_IN_SLOT:
+            self._describe(block, len(self._header.sources), 0)
+            self._header.sources.append(block.size)
+            self._small.append(block)
+        else:
+            block.write(lease := self._pool.take(block.size), 0)
+            self.add_in_slot(block, lease, 0)
+
+    def add_in_slot(self, block: Block, lease: core.Lease, start: int, mode: Mode = "r+") -> None:
+        """It lies there already."""
+        self._describe(block, self._source_for(lease, mode), start)
+
+    def add_in_store(self, block: Block, place: places.Place) -> None:
+        self._describe(block, self._source((place.value.id, place.memory.id, place.memory.mode, False)), place.offset)
+
+    def _source_for(self, lease: core.Lease, mode: Mode) -> int:
+        self.leases[segment := lease.base.id] = lease
+        return self._source((segment, segment, mode, True))
+
+    def _source(self, outside: Outside) -> int:
+        if (index := self._outside.get(outside)) is None:
+            index = self._outside[outside] = len(self._header.sources)
+            self._header.sources.append(outside)
+        return index
+
+    def _describe(self, block: Block, source: int, start: int) -> None:
+        for index, array, offset, strides in block.members:
+            self.entries[index] = ArrayEntry(
+                dtypes.encode(array.dtype), array.shape, strides, start + offset, None, source
+            )
+
+    def finish(self) -> tuple[bytes, bytearray]:
+        """The record's head and its data."""
+        header, size, pickled = self._header, sum(block.size for block in self._small), self._header.pickle or b""
+        if size + len(pickled) < LONGEST_RECORD and len(head := records.encode(header)) < LONGEST_RECORD:
+            self._write_small(data := bytearray(size), 0)
+            return head, data
+        head = records.encode(MessageHeader(header.type, header.entries, header.pickle and b""))
+        memoryview(lease := self._pool.take(len(head) + len(pickled) + size))[: len(head)] = head
+        memoryview(lease)[len(head) : len(head) + len(pickled)] = pickled
+        self._write_small(lease, len(head) + len(pickled))
+        sizes, source = (len(head), len(pickled), size), self._source_for(lease, "r+")
+        starts = itertools.accumulate(sizes, initial=0)
+        parts = [ArrayEntry("|u1", (n,), (1,), start, None, source) for n, start in zip(sizes, starts, strict=False)]
+        return records.encode(MessageHeader(_IN_A_SLOT, parts, None, header.sources)), bytearray()
+
+    def _write_small(self, target: Any, start: int) -> None:
+        for block in self._small:
+            block.write(target, start)
+            start += block.size
 
 
-def _place(
-    pool: worker_slots.Pool, parts: list[Block], smallest: int
-) -> Iterator[tuple[Block, slots.Slot | bytearray, int]]:
-    """Small blocks are left for the pipe. Large ones that are not in a slot yet are copied into one together."""
-    to_copy: list[Block] = []
-    taken: list[tuple[int, int]] = []
-    for block in parts:
-        if block.size < smallest:
-            block.write(data := bytearray(block.size), 0)
-            yield block, data, 0
+# For each of a header's sources: a size, a lease, or a value and the mapping that has its bytes.
+Opened = list[int | core.Lease | tuple[Mapping, Mapping]]
+
+
+def open_sources(header: MessageHeader, mapped: Mapped, readonly: bool) -> Opened:
+    """While the message is still sure to have them."""
+    opened: Opened = []
+    for source in header.sources:
+        if isinstance(source, int):
+            opened.append(source)
             continue
-        _, first, offset, _ = block.members[0]
-        if (slot := pool.unsent(first)) is not None and block.lies_as_planned():
-            stop = (start := layout.address_of(first) - offset) + block.size
-            # Otherwise two that are to be separate would share memory.
-            if not any(start < high and low < stop for low, high in taken):
-                taken.append((start, stop))
-                yield block, slot, slots.offset_in(slot.mapping, first) - offset
-                continue
-        to_copy.append(block)
-    if to_copy:
-        *starts, size = itertools.accumulate(
-            (block.size + -block.size % packing.ALIGNMENT for block in to_copy), initial=0
-        )
-        lease = pool.take(size)
-        for block, start in zip(to_copy, starts, strict=True):
-            block.write(lease, start)
-            yield block, lease.slot, start
+        value, memory, mode, is_slot = source
+        if is_slot:
+            opened.append(mapped.lease(value, readonly or mode == "r"))
+        else:
+            held = values.attacher.as_sent(mapped.store, value, mode := "r" if readonly else mode)
+            opened.append((held, held if memory == value else values.attacher.as_sent(mapped.store, memory, mode)))
+    return opened
 
 
-def _receive(
-    store_path: str,
-    worker: int,
-    ids: list[str],
-    dropped: list[str],
-    pinned: bool,
-    kind: str,
-    leaves: list[_Leaf],
-    pickled: bytes | None,
-) -> Any:
-    leases = worker_slots.receive(stores.at(store_path), worker, ids, dropped, pinned) if ids or dropped else []
-    arrays = [
-        np.ndarray(shape, dtypes.decode(dtype), leases[where] if isinstance(where, int) else where, offset, strides)
-        for where, offset, dtype, shape, strides in leaves
-    ]
-    return packing.unpack(kind, arrays, pickled)
+def read(header: MessageHeader, data: Any, opened: Sequence[Any], readonly: bool) -> Any:
+    pickled: Any = header.pickle
+    if header.type == _IN_A_SLOT:
+        head, pickled, data = (memoryview(opened[-1])[e.offset : e.offset + e.shape[0]] for e in header.entries)
+        header = records.decode(head)
+        pickled = None if header.pickle is None else pickled
+    sources, start, arrays = list(opened), 0, []
+    for index, size in enumerate(opened):
+        if type(size) is int:
+            sources[index], start = memoryview(data)[start : start + size], start + size
+    for entry in header.entries:
+        source, is_readonly = sources[entry.segment or 0], readonly or entry.readonly
+        if type(source) is tuple:
+            arrays.append(places.array_at(source[0], source[1], entry))
+            continue
+        if type(source) is memoryview:
+            source = sources[entry.segment or 0] = (ReadOnlyBytes if is_readonly else bytearray)(source)
+        arrays.append(np.ndarray(entry.shape, dtypes.decode(entry.dtype), source, entry.offset, entry.strides))
+        if is_readonly:
+            arrays[-1].flags.writeable = False
+    return packing.unpack(header.type, arrays, pickled) if arrays else moved.loads(pickled)

@@ -1,157 +1,259 @@
-"""Slots: segments that one process writes messages into again and again, and that both sides keep mapped.
+"""Slots: segments that one process writes large arrays into again and again, and that both sides keep mapped.
 
-The receiver makes a message's arrays over a *lease*. When the last view of that dies, a flag at the start of the slot
-tells the writer. If a view may outlive the lease, because it is sent on, shared or inherited by a fork, the flag
-EXPORTED is set for good.
+A slot counts its users. Each *lease* is one, and is the base of every array over the slot. A message that is on its way
+counts as UNREAD users. If a view may outlive its lease, because it is sent on or inherited by a fork, the slot is
+*exported* for good.
 
-The writer uses a slot again only if it has been given back and is not EXPORTED. It drops any other slot sooner or
-later, and the store frees that with its last view, as it does any array. So a flag that a killed process never
-changes costs one slot, and holds up nobody.
-
-`worker_slots` has the rules for a loader's workers, and `stream_slots` those for `Queue` and `Topic`.
+The writer uses a slot again only if it has no users and is not exported. It drops any other slot sooner or later, and
+the store frees that with its last view, as it does any array. So a count that a killed process never lowers costs one
+slot, and holds up nobody.
 """
 
+import collections
+import contextlib
+import operator
+import time
 import weakref
-from typing import Any
+from collections.abc import Callable, Iterable
 
-import numpy as np
-
-from shmarray._arrays import Array, layout
+from shmarray._arrays import Array, places
 from shmarray._arrays.table import Table, describe_bytes
-from shmarray._client import Mapping, Store
+from shmarray._client import Mapping, Store, attachment
+from shmarray._client.backings import shared_memory
 from shmarray._core import core
-from shmarray._os import memory, process
+from shmarray._errors import StoreFullError
+from shmarray._os import memory, native, process
 
-# Smaller arrays are quicker inside the message. A user who collects them, such as labels, then keeps no slot.
-SMALLEST = 16 << 10
-MOST_READERS = 256
-# As a reader's number: the writer itself, while it has a loan.
-WRITER = -1
-
-RETURNED, RECEIVED, EXPORTED = range(3)
-# Then for each reader of a stream: whether it has a lease, and whether it has passed that on in another stream.
-_LEASED, _LENT = 6, 7
-HEADER = memory.round_up(_LEASED + 2 * MOST_READERS, 64)
-_BYTE = np.dtype(np.uint8)
+UNREAD = 1 << 32
+_WORDS = 64
+_IDLE_SECONDS = 2.0
+_MILLISECONDS_BETWEEN_LOOKS = 500
+_MOST_KEPT = 1024
 
 
-class Lease(np.ndarray):
-    """A slot's bytes, and the base of every array over them. NumPy never skips a subclass in a chain of bases."""
-
-    slot: "Slot"
-    # In a stream: whose flag it clears, and how many streams have passed the slot on before.
-    reader: int | None = None
-    hops = 0
-    # If the bytes were passed on from another stream, the lease that does that in place of this one.
-    carrier: "Lease | None" = None
-    # For a loan that has not been sent: the pool that it is from.
-    pool: object = None
-    # For a loan: the array that the user got.
-    loaned: "weakref.ref[Array]"
-    # Whether its arrays were received read-only.
-    is_readonly = False
-
-
-class Slot:
-    def __init__(self, mapping: Mapping) -> None:
-        mapping.export_flag = EXPORTED
-        self.mapping = mapping
-        self.capacity = mapping.descriptor.size - HEADER
-        self.flags = memoryview(mapping)[:HEADER]
-        # The lease that the slot is given back with, and a weak reference whose callback does that.
-        self.lease: weakref.ref[Lease] | None = None
-        self.returner: weakref.ref[object] | None = None
-        # When it was last used, by the clock of its pool.
-        self.since: float = 0
-        # For a loader: whether the consumer has it, and what a pinned slot waits for.
-        self.is_out = False
-        self.delay: object = None
-        # For a stream's writer: its last message, the leases whose bytes that passed on, and its entry in holds/.
-        self.position = 0
-        self.borrowed: list[tuple[Slot, int]] = []
-        self.hold = ""
-        # If that message was one array: its layout, a view of it, and the record's body.
-        self.last: tuple[Any, ...] = (None,)
-        # For a stream's reader: its read-only mapping, and how many messages have passed its lease on.
-        self.read_only: Mapping | None = None
-        self.times_lent = 0
-        process.current[Slots].all[id(self)] = self
+class Slot(core.Slot):
+    # When it was last used, by its owner's clock.
+    since: float = 0
+    # For a reader that may not write: its read-only mapping, and the last lease over that.
+    read_only: "tuple[Mapping, weakref.ref[core.Lease]] | None" = None
 
     @classmethod
-    def create(cls, store: Store, size: int) -> "Slot":
-        # In steps of an eighth or so, so that messages of varying size find a slot that fits.
-        size = memory.round_up(size + HEADER, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
-        size = memory.round_up(size, memory.HUGE_PAGE if size > 2 * memory.HUGE_PAGE else memory.PAGE)
-        (descriptor := describe_bytes(size)).carrier = True
-        slot = cls(Table().allocate(store, descriptor).mapping)
-        # Memory from the warm pool is not cleared.
-        slot.flags[:] = bytes(HEADER)
+    def over(cls, mapping: Mapping) -> "Slot":
+        slot = cls(mapping, mapping.descriptor.size - _WORDS)
+        mapping.export_flag = slot.capacity + 8
         return slot
 
-    @property
-    def is_leased(self) -> bool:
-        """In this process."""
-        return self.lease is not None and self.lease() is not None
-
-    def is_flagged(self) -> bool:
-        """Whether it is exported, or any process of a stream may have a view of it."""
-        return self.mapping.has_byte(1, EXPORTED, HEADER - EXPORTED)
-
-    def array(self, shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[int, ...] | None = None) -> Array:
-        """For its writer."""
-        return np.ndarray(shape, dtype, self.mapping, HEADER + offset, strides)  # type: ignore[arg-type, unused-ignore]
-
-    def new_lease(self, over: Mapping | None = None) -> Lease:
-        """Its bytes in one of its mappings, with no effect on its flags."""
-        mapping: Any = self.mapping if over is None else over
-        lease = Lease(self.capacity, _BYTE, mapping, HEADER)
-        lease.slot, self.lease = self, weakref.ref(lease)
+    def lease_read_only(self) -> core.Lease:
+        """A write through torch must neither show in another message nor hide the next one."""
+        mapping, last = self.read_only or (None, None)
+        if mapping is None or last is None or last() is not None or self.is_exported or mapping.has_stray_write():
+            mapping = attachment.read_only_beside(self.mapping)
+            mapping.export_flag = self.mapping.export_flag
+        lease = self.lease(mapping)
+        lease.is_readonly, self.read_only = True, (mapping, weakref.ref(lease))
         return lease
 
-    def return_after(self, thing: object, reader: int | None = None) -> None:
-        """Give it back when `thing` dies, which is after every read of the message, and any setting of EXPORTED."""
-        flag, value = (RETURNED, 1) if reader is None else (_LEASED + 2 * reader, 0)
-        # A fork that has looked at the slots already must be over before the user gets this lease.
+
+def owner_of(array: Array) -> object:
+    """Its lease, unless it has none or something such as a DLPack capsule hides that. Otherwise its last base."""
+    owner: object = array
+    while type(owner) is not core.Lease and isinstance(owner, places.VIEWS):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner
+
+
+class Cache:
+    """Slots that a process has mapped. With no `clock` of its own, a thread drops those that have been idle."""
+
+    def __init__(self, store: Store, clock: Callable[[], float] | None = None) -> None:
+        self.store, self.clock, self.is_timed = store, clock or time.monotonic, clock is None
+        self.clear()
+
+    def clear(self) -> None:
+        self.by_id: dict[str, Slot] = {}
+
+    def expire(self, before: float) -> list[Slot]:
+        """The caller drops them, which may take long."""
+        return self._remove(slot for slot in list(self.by_id.values()) if slot.since < before or slot.is_exported)
+
+    def is_empty(self) -> bool:
+        return not self.by_id
+
+    def _remove(self, slots: Iterable[Slot]) -> list[Slot]:
+        return [slot for slot in slots if self.by_id.pop(slot.mapping.id, None)]
+
+    def _add(self, slot: Slot) -> Slot:
         with process.guard():
-            self.returner = weakref.ref(thing, core.Returner(self.mapping, flag, value, EXPORTED))
+            slot.since = self.clock()
+            self.expire(sorted(each.since for each in self.by_id.values())[_MOST_KEPT // 2] if self._is_full() else 0)
+            process.current[Caches].watch(self)
+            return self.by_id.setdefault(slot.mapping.id, slot)
 
-    def set_leased(self, reader: int, is_leased: bool) -> None:
-        self.flags[_LEASED + 2 * reader] = is_leased
+    def _is_full(self) -> bool:
+        return len(self.by_id) >= _MOST_KEPT
 
-    def count_lending(self, reader: int, change: int) -> None:
+
+class Mapped(Cache):
+    """A reader's."""
+
+    def lease(self, segment: str, read_only: bool) -> core.Lease:
+        if (slot := self.by_id.get(segment)) is None:
+            slot = self._add(Slot.over(attachment.on_host.by_id(self.store, segment, "r+", through_hold=True)))
+        slot.since = self.clock()
+        if read_only:
+            return slot.lease_read_only()
+        slot.mapping.loan = None
+        return slot.lease(slot.mapping)
+
+
+class Pool(Cache):
+    """A writer's. It keeps at most what has been in use at once, and one slot more."""
+
+    def clear(self) -> None:
+        super().clear()
+        # In order of capacity.
+        self._slots: tuple[Slot, ...] = ()
+        self._most_in_use = 0
+
+    def take(self, size: int) -> core.Lease:
+        lease = core.lease_first_free(self._slots, size, 2 * size + memory.PAGE) or self._create(size)
+        lease.slot.since = self.clock()
+        return lease
+
+    def _create(self, size: int) -> core.Lease:
+        # In steps of an eighth or so, so that messages of varying size find a slot that fits.
+        size = memory.round_up(size or 1, max(memory.PAGE, 1 << max(size.bit_length() - 4, 0)))
+        capacities = [size, *(slot.capacity for slot in self._slots)]
+        self._most_in_use = max(self._most_in_use, size + sum(slot.capacity for slot in self._slots if slot.users))
+        self._give_up(sum(capacities) - self._most_in_use - max(capacities))
+        (descriptor := describe_bytes(size + _WORDS)).carrier = True
+        try:
+            mapping = Table().allocate(self.store, descriptor).mapping
+        except StoreFullError:
+            if not self._give_up(sum(capacities)):
+                raise
+            mapping = Table().allocate(self.store, descriptor).mapping
+        # Memory from the warm pool is not cleared.
+        mapping.write(size, bytes(_WORDS))
+        lease = Slot.over(mapping).lease(mapping)
         with process.guard():
-            self.times_lent += change
-            self.flags[_LENT + 2 * reader] = self.times_lent > 0
+            self._add(lease.slot)
+            self._sort()
+        return lease
+
+    def _give_up(self, nbytes: int) -> bool:
+        """So much of the free slots, the oldest first. It is freed at once, although readers still have them mapped."""
+        wanted = nbytes
+        for slot in sorted(self._slots, key=operator.attrgetter("since")) if nbytes > 0 else ():
+            if nbytes > 0 and (lease := slot.lease_if_free()) is not None:
+                slot.export()
+                shared_memory.shrink(lease.base, 0, slot.capacity)
+                nbytes -= slot.capacity
+        return nbytes < wanted
+
+    def _remove(self, slots: Iterable[Slot]) -> list[Slot]:
+        for slot in (dropped := super()._remove(filter(self._may_drop, slots))):
+            # It also tells readers that the slot is not worth keeping mapped.
+            slot.export()
+            self._most_in_use = max(self._most_in_use - slot.capacity * (not slot.users), 0)
+        if dropped:
+            self._sort()
+        return dropped
+
+    def _may_drop(self, slot: Slot) -> bool:
+        """Unless a message has a hold on it, only this pool keeps it until it is read."""
+        if is_unread := slot.users >= UNREAD:
+            slot.since = self.clock()
+        return not is_unread
+
+    def _sort(self) -> None:
+        self._slots = tuple(sorted(self.by_id.values(), key=operator.attrgetter("capacity")))
 
 
-def offset_in(mapping: Mapping, array: Array) -> int:
-    """From the start of a lease."""
-    return layout.address_of(array) - mapping.address - HEADER
+class StreamPool(Pool):
+    """Its messages have holds. It counts them as users of their slots, other pools' too, until they have passed."""
+
+    def __init__(self, store: Store, ring: core.Ring) -> None:
+        super().__init__(store)
+        self._ring = ring
+
+    def clear(self) -> None:
+        super().clear()
+        # Each with what the ring's `passed` must reach. A slot that is forgotten here is just never used again.
+        self._unread: collections.deque[tuple[int, Slot]] = collections.deque(maxlen=_MOST_KEPT)
+
+    def note_sent(self, slots: list[Slot], until: int) -> None:
+        for slot in slots:
+            self._unread.append((until, slot))
+        if slots and slots[0].mapping.id not in self.by_id:
+            process.current[Caches].watch(self)
+
+    def settle(self) -> None:
+        passed, unread = self._ring.passed(), self._unread
+        try:
+            while unread[0][0] <= passed:
+                # Another thread may have taken the first.
+                until, slot = unread.popleft()
+                slot.add_users(-UNREAD * (until <= passed))
+        except IndexError:
+            pass
+
+    def expire(self, before: float) -> list[Slot]:
+        self.settle()
+        self._is_busy = any(slot.since >= before for slot in self._slots) and not self._is_full()
+        dropped = super().expire(before)
+        if dropped or not self._is_busy:
+            # Popped, since only one thread may count a message as read.
+            unread = []
+            with contextlib.suppress(IndexError):
+                while True:
+                    unread.append(self._unread.pop())
+            wanted = (each for each in unread if not each[1].is_exported and (self._is_busy or each[1].since >= before))
+            self._unread.extendleft(list(wanted))
+            dropped += (slot for _, slot in unread)
+        return dropped
+
+    def _may_drop(self, slot: Slot) -> bool:
+        return not self._is_busy or slot.users < UNREAD
+
+    def is_empty(self) -> bool:
+        return not (self.by_id or self._unread)
 
 
-def plan(array: Array) -> tuple[tuple[int, ...], int]:
-    """The strides of its copy in a slot, and the room for that. One with no gaps keeps its layout, as channels-last."""
-    size, flags = array.nbytes, array.flags
-    if flags.c_contiguous or (
-        min(array.strides) > 0 and layout.extent(array.shape, array.strides, array.itemsize)[1] == size
-    ):
-        return array.strides, size + -size % 64
-    return layout.packed_strides(array.shape, array.itemsize, flags.fnc), size + -size % 64
-
-
-class Slots(process.State):
-    """Every slot that this process has mapped, by its `id`."""
-
-    is_inherited = True
+class Caches(process.State):
+    """The caches that have slots, by their `id`. A thread runs only while there are timed ones."""
 
     def __init__(self) -> None:
-        self.all = core.WeakTable[int, Slot]()
+        self._watched = core.WeakTable[int, Cache]()
+        self._has_thread = False
 
-    def before_fork(self) -> None:
-        """The child gets views that its parent cannot see, and a copy of what a pinned slot waits for."""
-        for slot in self.all.values():
-            if slot.returner is not None and slot.returner() is not None:
-                slot.flags[EXPORTED] = 1
+    def watch(self, cache: Cache) -> None:
+        with process.guard():
+            self._watched[id(cache)] = cache
+            if cache.is_timed and not self._has_thread:
+                # Without a thread, as at exit, the slots stay until the stream is dropped.
+                with contextlib.suppress(RuntimeError):
+                    native.start_thread(self._expire_while_any_are_left)
+                    self._has_thread = True
 
-    # For a fork in C, which runs nothing before it.
-    after_fork = before_fork
+    def after_fork(self) -> None:
+        for cache in self._watched.values():
+            cache.clear()
+
+    def _expire_while_any_are_left(self) -> None:
+        # Not `native.sleep`, which would start gevent's loop in this thread.
+        sleep = native.select.poll().poll
+        # First, so that this thread is not at work if its starter forks in C next.
+        sleep(_MILLISECONDS_BETWEEN_LOOKS)
+        while self._expire():
+            sleep(_MILLISECONDS_BETWEEN_LOOKS)
+
+    def _expire(self) -> bool:
+        # Unmapped after the guard is released, since that may take long.
+        dropped = []
+        with process.guard():
+            timed = [cache for cache in self._watched.values() if cache.is_timed]
+            for cache in timed:
+                dropped += cache.expire(time.monotonic() - _IDLE_SECONDS)
+            self._has_thread = not all(cache.is_empty() for cache in timed)
+            return self._has_thread

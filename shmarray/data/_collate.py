@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmarray._interop import adapters
-from shmarray._transport import blocks, messages
+from shmarray.data import _batches, _blocks
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
@@ -29,7 +29,7 @@ def collate(samples: Sequence[Any]) -> Any:
         fields = [collate(field) for field in zip(*samples, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
     if _is_array(first):
-        stacked = messages.stack(samples)
+        stacked = _batches.stack(samples)
         return _stack_unlike(samples) if stacked is None else stacked
     return detach(list(samples))
 
@@ -43,12 +43,12 @@ def _stack_unlike(samples: Sequence[Any]) -> Any:
     if len({array.shape for array in arrays}) > 1:
         return detach(arrays)
     dtype = np.result_type(*{array.dtype for array in arrays})
-    return np.stack(arrays, out=messages.allocate((len(arrays), *arrays[0].shape), dtype))
+    return np.stack(arrays, out=_batches.allocate((len(arrays), *arrays[0].shape), dtype))
 
 
 def detach(sample: Any) -> Any:
     """The sample, with no array of the data set's own. A worker's message copies them anyway."""
-    return sample if messages.is_worker() else blocks.private_copy(sample)
+    return sample if _batches.is_worker() else _blocks.private_copy(sample)
 
 
 def _is_array(sample: object) -> bool:

@@ -10,7 +10,6 @@ from shmarray._interop import adapters
 from shmarray._interop.adapter import Options
 from shmarray._pickling import culprits, packing
 from shmarray._store.descriptor import TENSOR
-from shmarray._transport import slots
 from shmarray.data._fetching import Failure
 from shmarray.data._progress import Step
 
@@ -102,7 +101,7 @@ class _Moving:
         for index, library in self._libraries.items():
             leaf = self._packed.leaves[index]
             dtype = leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder("=")
-            made = library.empty_on_gpu(leaf.shape, dtype, slots.plan(leaf)[0], self._prefetch.device)
+            made = library.empty_on_gpu(leaf.shape, dtype, layout.strides_of_copy(leaf), self._prefetch.device)
             pairs.append((adapters.array_of(made, "a batch"), leaf))
             self._made[index] = made.untyped_storage() if index in self._storages else made
         self._prefetch.start(pairs, streams)

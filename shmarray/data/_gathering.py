@@ -9,7 +9,7 @@ import numpy as np
 
 from shmarray._arrays import Array
 from shmarray._pickling import records
-from shmarray._transport import messages
+from shmarray.data import _batches
 
 
 def gather(dataset: Any, indices: Any) -> Array | list[Any] | None:
@@ -22,13 +22,13 @@ def gather(dataset: Any, indices: Any) -> Array | list[Any] | None:
         return None
     if (positions := _positions(indices, len(dataset))) is None or (found := dataset._find_records(positions)) is None:
         return None
-    return records.read_batch(found, messages.allocate)
+    return records.read_batch(found, _batches.allocate)
 
 
 def take_rows(array: Array, indices: Any) -> Array | None:
     if array.dtype.hasobject or (positions := _positions(indices, len(array))) is None:
         return None
-    batch = messages.allocate((len(positions), *array.shape[1:]), array.dtype)
+    batch = _batches.allocate((len(positions), *array.shape[1:]), array.dtype)
     if array.flags.c_contiguous and array.flags.aligned:
         # In its default mode, `take` would fill a buffer first.
         return np.asarray(array).take(positions, 0, batch, "wrap")

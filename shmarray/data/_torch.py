@@ -14,10 +14,9 @@ from shmarray._gpu import interface as gpu
 from shmarray._interop import adapters, torch_loader
 from shmarray._interop.multiprocessing import is_starting_process
 from shmarray._pickling import packing
-from shmarray._transport import messages
-from shmarray._transport.queues import DirectQueues
-from shmarray.data import _gathering
+from shmarray.data import _batches, _gathering
 from shmarray.data._device import Mover
+from shmarray.data._engine_queues import DirectQueues
 from shmarray.data._fetching import Epoch, is_iterable_style, read_samples, result_of
 from shmarray.data._progress import Step, Task
 
@@ -161,8 +160,8 @@ def _for_worker(dataset: Any, collate_fn: Any) -> tuple[Any, Any]:
     if type(collate_fn) is not _Collate:
         return dataset, collate_fn
     function, (pinned, store_path) = collate_fn.__wrapped__, collate_fn._settings
-    messages.become_worker(store_path or stores.current().path)
-    torch_loader.stack_with(messages.allocate, messages.stack)
+    _batches.become_worker(store_path or stores.current().path)
+    torch_loader.stack_with(_batches.allocate, _batches.stack)
     if not is_iterable_style(dataset) and torch_loader.is_default_collation(function):
         dataset = _Gathering(dataset)
     return dataset, functools.partial(_Message, function, pinned)
@@ -192,7 +191,7 @@ class _Gathering:
         return read_samples(dataset, indices) if batch is None else _Collated(batch)
 
 
-class _Message(messages.Message):
+class _Message(_batches.Batch):
     def __init__(self, collate_fn: Callable[[Any], Any], pinned: bool, samples: Any) -> None:
         batch = samples.batch if type(samples) is _Collated else collate_fn(samples)
         super().__init__(batch, pinned, pins_small_ones=False)

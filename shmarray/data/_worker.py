@@ -1,12 +1,12 @@
 """A worker process of the NumPy loader."""
 
+import contextlib
 import enum
 import math
 import os
 import pickle
 import select
 import signal
-import struct
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,14 +17,12 @@ from shmarray._core import core
 from shmarray._interop import adapters
 from shmarray._os import native, process
 from shmarray._pickling.exceptions import RemoteError
-from shmarray._transport import messages
-from shmarray.data import _random
+from shmarray._transport.channel import Channel
+from shmarray._transport.errors import ShutDownError
+from shmarray.data import _batches, _random
 from shmarray.data._fetching import Exhausted, Fetcher, Reader
 from shmarray.data._progress import Checkpoint
 
-# Each message is its length and a pickle. An answer has its outcome too, and a checkpoint before the pickle.
-TASK_HEADER = struct.Struct("<Q")
-ANSWER_HEADER = struct.Struct("<QBQ")
 # After the loader has hung up: time to finish the sample in hand and leave in good order.
 GRACE_SECONDS = 1.0
 
@@ -69,30 +67,27 @@ def get_worker_info() -> WorkerInfo | None:
     return process.current[Role].worker
 
 
-def run(
-    connection: Connection, fetcher: Fetcher, init: Callable[[int], object] | None, number: int, count: int, store: str
-) -> None:
+class Link(NamedTuple):
+    """A task is a pickle. An answer is the worker's number, an outcome, a checkpoint and a pickle."""
+
+    tasks: Channel
+    answers: Channel
+    # Nothing is sent over it. Its closing tells each side of the other's death.
+    lifeline: Connection
+
+
+def run(link: Link, fetcher: Fetcher, init: Callable[[int], object] | None, number: int, count: int) -> None:
     # Ctrl-C reaches the whole process group, and is the consumer's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Its closing is how the consumer learns of this worker's death.
-    with connection:
-        channel = core.Handle(os.dup(connection.fileno()))
-    # Whatever default timeout the program has set for sockets.
-    os.set_blocking(channel.fileno(), True)
-    messages.become_worker(store)
-    native.start_thread(_leave_after_hangup, channel.fileno())
+    with link.lifeline:
+        lifeline = core.Handle(os.dup(link.lifeline.fileno()))
+    _batches.become_worker(link.tasks.ring.store.path)
+    native.start_thread(_leave_after_hangup, lifeline.fileno(), link.tasks)
     work = _Work(fetcher, init, number, count)
-    with channel, open(channel.fileno(), "rb", closefd=False) as tasks:
-        try:
-            while len(header := tasks.read(TASK_HEADER.size)) == TASK_HEADER.size:
-                outcome, answer = work.do(tasks.read(TASK_HEADER.unpack(header)[0]))
-                checkpoint = work.new_checkpoint()
-                header = ANSWER_HEADER.pack(len(checkpoint) + len(answer), outcome, len(checkpoint))
-                unsent = memoryview(header + checkpoint + answer)
-                while unsent:
-                    unsent = unsent[channel.send(unsent) :]
-        except ConnectionError:
-            pass
+    with lifeline, contextlib.suppress(ShutDownError):
+        while not link.tasks.ring.is_shut:
+            outcome, answer = work.do(link.tasks.receiver.receive(math.inf))
+            link.answers.send((number, int(outcome), work.new_checkpoint(), answer), math.inf, False)
 
 
 class _Work:
@@ -107,7 +102,7 @@ class _Work:
                 self._start, self._reader = start, None
             # Until it has worked, since the consumer may catch its error and go on.
             self._reader = self._reader or self._start_epoch()
-            return Outcome.BATCH, pickle.dumps(messages.Message(self._reader.fetch(indices), self._fetcher.pinned), 5)
+            return Outcome.BATCH, pickle.dumps(_batches.Batch(self._reader.fetch(indices), self._fetcher.pinned), 5)
         except Exhausted:
             return Outcome.EXHAUSTED, b""
         except Exception as error:
@@ -136,8 +131,9 @@ class _Work:
         return reader
 
 
-def _leave_after_hangup(fd: int) -> None:
+def _leave_after_hangup(fd: int, tasks: Channel) -> None:
     """Even if the data set never returns."""
     native.poll({fd: select.POLLRDHUP}, math.inf)
+    tasks.ring.shut_down()
     native.sleep(GRACE_SECONDS)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The consumer's side of the NumPy loader's workers. It has no thread, and never blocks on a send."""
+"""The consumer's side of the NumPy loader's workers. It has no thread."""
 
 import _socket
 import collections
@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import pickle
+import queue
 import select
 import signal
 import time
@@ -16,15 +17,16 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from shmarray._client import store as stores
 from shmarray._core import core
 from shmarray._errors import Error, NotFoundError, WaitTimeoutError
 from shmarray._os import native, process
-from shmarray._transport import worker_slots
-from shmarray.data import _worker
+from shmarray._transport import channel
+from shmarray.data import _batches, _worker
 from shmarray.data._fetching import Failure, Fetcher
 from shmarray.data._progress import Step, Task
-from shmarray.data._worker import ANSWER_HEADER, GRACE_SECONDS, TASK_HEADER, Outcome, Start
+from shmarray.data._worker import GRACE_SECONDS, Outcome, Start
+
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class WorkerError(Error, RuntimeError):
@@ -32,10 +34,9 @@ class WorkerError(Error, RuntimeError):
 
 
 class _Worker:
-    def __init__(self, number: int, process: Any, channel: core.Handle) -> None:
-        self.number, self.process, self.channel = number, process, channel
-        self.unsent, self.unread = bytearray(), bytearray()
-        self.answers: collections.deque[tuple[int, bytes, bytearray]] = collections.deque()
+    def __init__(self, number: int, process: Any, tasks: channel.Channel, lifeline: core.Handle) -> None:
+        self.number, self.process, self.tasks, self.lifeline = number, process, tasks, lifeline
+        self.answers: collections.deque[tuple[int, bytes, bytes]] = collections.deque()
         # Tasks that it has yet to answer, or whose answers have yet to be taken.
         self.pending: collections.deque[Task] = collections.deque()
         self.start: Start | None = None
@@ -44,37 +45,9 @@ class _Worker:
         return f"loader worker {self.number} (pid {self.process.pid})"
 
     def assign(self, task: Task) -> None:
-        message = pickle.dumps((self.start, task.indices), 5)
-        self.unsent += TASK_HEADER.pack(len(message)) + message
+        self.tasks.send(pickle.dumps((self.start, task.indices), 5), math.inf, False)
         self.start = None
         self.pending.append(task)
-        self.flush()
-
-    def flush(self) -> None:
-        try:
-            del self.unsent[: self.channel.send(self.unsent)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self.report_death()
-
-    def read(self) -> None:
-        try:
-            data = self.channel.receive(1 << 16, [])
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            data = b""
-        if not data:
-            self.report_death()
-        self.unread += data
-        while len(self.unread) >= ANSWER_HEADER.size:
-            size, outcome, checkpoint_size = ANSWER_HEADER.unpack_from(self.unread)
-            if len(self.unread) < (end := ANSWER_HEADER.size + size):
-                break
-            middle = ANSWER_HEADER.size + checkpoint_size
-            self.answers.append((outcome, bytes(self.unread[ANSWER_HEADER.size : middle]), self.unread[middle:end]))
-            del self.unread[:end]
 
     def take(self) -> Step:
         outcome, checkpoint, answer = self.answers.popleft()
@@ -105,29 +78,32 @@ class _Worker:
 class WorkerPool:
     def __init__(self, context: Any, count: int, fetcher: Fetcher, init: Callable[[int], object] | None) -> None:
         self._workers: list[_Worker] = []
-        self.shut_down = weakref.finalize(self, _shut_down, self._workers, os.getpid())
-        store = stores.current().path
+        self._finalizer = weakref.finalize(self, _shut_down, self._workers, os.getpid())
+        self._answers, self._look_at = channel.create(), 0.0
         for number in range(count):
             with process.guard():
                 ends = _socket.socketpair()
                 # With no other copy of our end, a worker learns of this process's death at once.
                 ours, theirs = core.Handle(ends[0].detach()), Connection(ends[1].detach())
             with theirs:
-                child = context.Process(
-                    target=_worker.run, args=(theirs, fetcher, init, number, count, store), daemon=True
-                )
                 try:
+                    link = _worker.Link(channel.create(), self._answers, theirs)
+                    child = context.Process(target=_worker.run, args=(link, fetcher, init, number, count), daemon=True)
                     child.start()
                 except BaseException:
                     ours.close()
                     self.shut_down()
                     raise
-            os.set_blocking(ours.fileno(), False)
-            self._workers.append(_Worker(number, child, ours))
+            self._workers.append(_Worker(number, child, link.tasks, ours))
+
+    def shut_down(self) -> None:
+        self._finalizer()
+        # A traceback may keep this object.
+        vars(self).pop("_answers", None)
 
     def is_intact(self) -> bool:
         """False if the program has closed our descriptors. Their numbers may then lead to its own files."""
-        return all(worker.channel.is_ours() for worker in self._workers)
+        return all(worker.lifeline.is_ours() for worker in self._workers)
 
     def epoch(
         self, tasks: Iterator[Task], starts: list[Start], first: int, prefetch: int, in_order: bool, timeout: float
@@ -139,23 +115,21 @@ class WorkerPool:
                 self._wait_for([worker], timeout).take()
             worker.start = start
         # The worker of each unanswered task, oldest first.
-        queue: collections.deque[_Worker] = collections.deque()
+        waiting: collections.deque[_Worker] = collections.deque()
 
         def assign(worker: _Worker) -> None:
             for task in itertools.islice(tasks, 1):
                 worker.assign(task)
-                queue.append(worker)
+                waiting.append(worker)
 
         for worker in (self._workers[first:] + self._workers[:first]) * prefetch:
             assign(worker)
-        while queue:
-            worker = self._wait_for([queue[0]] if in_order else list(dict.fromkeys(queue)), timeout)
-            queue.remove(worker)
+        while waiting:
+            worker = self._wait_for([waiting[0]] if in_order else list(dict.fromkeys(waiting)), timeout)
+            waiting.remove(worker)
             if (step := worker.take()).result:
                 assign(worker)
             yield step
-            if not self.is_intact():
-                raise WorkerError("the program has closed the loader's connections to its workers; iterate again")
 
     def _wait_for(self, candidates: list[_Worker], timeout: float) -> _Worker:
         deadline = time.monotonic() + (timeout or math.inf)
@@ -163,15 +137,26 @@ class WorkerPool:
             for worker in candidates:
                 if worker.answers:
                     return worker
-            by_fd = {worker.channel.fileno(): worker for worker in self._workers}
-            wanted = {fd: select.POLLIN | select.POLLOUT * bool(worker.unsent) for fd, worker in by_fd.items()}
-            if not (events := native.poll(wanted, deadline)):
-                raise WaitTimeoutError(f"{candidates[0]} gave no batch within the timeout of {timeout:g} s")
-            for fd, event in events:
-                if event & select.POLLOUT:
-                    by_fd[fd].flush()
-                if event != select.POLLOUT:
-                    by_fd[fd].read()
+            if time.monotonic() >= self._look_at:
+                self._look_for_deaths()
+            try:
+                number, *answer = self._answers.receiver.receive(min(deadline, self._look_at))
+                self._workers[number].answers.append(tuple(answer))
+            except queue.Empty:
+                if time.monotonic() >= deadline:
+                    raise WaitTimeoutError(
+                        f"{candidates[0]} gave no batch within the timeout of {timeout:g} s"
+                    ) from None
+
+    def _look_for_deaths(self) -> None:
+        """What a worker has sent before it died is taken first."""
+        if not self.is_intact():
+            raise WorkerError("the program has closed the loader's connections to its workers; iterate again")
+        by_fd = {worker.lifeline.fileno(): worker for worker in self._workers}
+        if not (events := native.poll(dict.fromkeys(by_fd, select.POLLIN), 0)):
+            self._look_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        elif not self._answers.receiver.unread():
+            by_fd[events[0][0]].report_death()
 
 
 def _await_exit(process: Any, seconds: float) -> None:
@@ -192,13 +177,15 @@ def _shut_down(workers: list[_Worker], owner: int) -> None:
     if os.getpid() != owner:
         return
     for worker in list(workers):
-        if not worker.channel.is_ours():
+        worker.tasks.ring.shut_down()
+        del worker.tasks
+        if not worker.lifeline.is_ours():
             # Waiting for the `Process`, or freeing it, would use and close descriptors that are lost too.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(worker.process))
             _kill(worker.process)
-            worker_slots.forget(worker.process)
+            _batches.forget(worker.process)
             workers.remove(worker)
-        worker.channel.close()
+        worker.lifeline.close()
     deadline = time.monotonic() + 2 * GRACE_SECONDS
     while workers:
         process = workers.pop().process
@@ -209,4 +196,4 @@ def _shut_down(workers: list[_Worker], owner: int) -> None:
         with contextlib.suppress(AttributeError):
             process.close()
         # A traceback may keep the Process, which must not keep the slots.
-        worker_slots.forget(process)
+        _batches.forget(process)

@@ -11,14 +11,17 @@ from shmarray._arrays.table import Table
 from shmarray._client import Mapping, Store
 from shmarray._gpu import interface as gpu
 from shmarray._pickling import values
-from shmarray._store.descriptor import FILE, Descriptor
+from shmarray._store.descriptor import FILE, RING, Descriptor
 
 _CHUNK = 32 << 20
 
 
 def require_copyable(memories: Iterable[Mapping]) -> None:
-    if any(memory.descriptor.grows for memory in memories):
-        raise TypeError("a Vector cannot be copied to other hosts, where it would grow apart; return its array's copy")
+    for stored in (memory.descriptor for memory in memories):
+        if stored.grows:
+            raise TypeError("a Vector cannot be copied to other hosts, where it would grow apart; copy its array")
+        if RING in stored.needs:
+            raise TypeError("a Queue or a Topic cannot be copied to other hosts")
 
 
 def segments_of(value: Mapping) -> list[Mapping]:

@@ -4,7 +4,6 @@ import os
 import pickle
 import queue
 import random
-import signal
 import sys
 import threading
 import time
@@ -17,7 +16,7 @@ from hypothesis import given, settings, strategies as st
 
 import shmarray as sa
 from tests.containers import workers
-from tests.support import MIB, START_METHODS, entries, frozen, kill_daemon, python, stop_daemon, wait_until
+from tests.support import MIB, START_METHODS, frozen, held, kill_daemon, python, stop_daemon, wait_until
 
 LARGE = 100_000
 FREES_WHILE_ASLEEP = pytest.mark.skipif(
@@ -134,14 +133,14 @@ def test_it_has_the_methods_of_multiprocessings():
 
 def test_it_is_a_container_in_every_mode(peer):
     q = sa.get_or_create("q", sa.Queue)
-    held = sa.share({"inbox": q}, name="object")
+    stored = sa.share({"inbox": q}, name="object")
     peer("sa.attach('q', mode='r').put(1); sa.attach('object', mode='c')['inbox'].put(2)")
-    assert [held["inbox"].get(), q.get()] == [1, 2]
+    assert [stored["inbox"].get(), q.get()] == [1, 2]
 
 
 @settings(max_examples=40)
 @given(
-    st.integers(0, 3), st.booleans(), st.lists(st.none() | st.sampled_from([0, 9, 5000, 16_000, 40_000]), max_size=80)
+    st.integers(0, 3), st.booleans(), st.lists(st.none() | st.sampled_from([0, 9, 5000, 16_000, 140_000]), max_size=80)
 )
 def test_it_behaves_as_a_list(maxsize, drops, steps):
     q, model, dropped = sa.Queue(maxsize, when_full="drop" if drops else "wait"), [], 0
@@ -215,7 +214,7 @@ def test_messages_outlive_their_sender_and_the_daemon_and_go_with_the_queue(peer
 def test_a_reader_that_keeps_everything_stalls_nobody_and_sees_no_change():
     q, kept = sa.Queue(1), []
     for number in range(200):
-        q.put_nowait(np.full(5000, number))
+        q.put_nowait(np.full(20_000, number))
         kept.append(q.get()[10:])
     assert [(part.min(), part.max()) for part in kept] == [(n, n) for n in range(200)]
 
@@ -255,7 +254,7 @@ def test_an_array_that_goes_round_for_ever_keeps_no_more_memory():
         q.put(token)
         token = q.get()
         token += 1
-    assert (token == 300).all() and sa.stats().segments < 16
+    assert (token == 300).all() and sa.stats().segments < 8
 
 
 @FREES_WHILE_ASLEEP
@@ -278,7 +277,7 @@ def test_steady_use_makes_no_request_and_waiting_uses_no_time(peer):
     with frozen(sa.stats().daemon_pid):
         trips(200)
     process = psutil.Process(peer.pid)
-    threads = wait_until(lambda: sa.stats().segments == 5 and process.num_threads())
+    threads = wait_until(lambda: sa.stats().nbytes < MIB // 2 and process.num_threads())
     before = process.num_ctx_switches()
     with pytest.raises(queue.Empty):
         back.get(timeout=0.5)
@@ -344,20 +343,8 @@ def test_ctrl_c_ends_a_wait_and_a_handler_may_shut_down():
     assert printed == "[]"
 
 
-def test_a_lock_whose_owner_is_stopped_does_not_outlast_a_timeout(peer):
-    q = sa.Queue(name="q")
-    q.put(1)
-    peer("q = sa.attach('q'); writers = q._ends.ring._locks.hold(0)")
-    with pytest.raises(queue.Full):
-        q.put(2, timeout=0.01)
-    assert q.get_nowait() == 1
-    os.kill(peer.pid, signal.SIGKILL)
-    q.put(3)
-    assert q.get() == 3
-
-
 def test_it_works_after_its_descriptors_are_closed_and_with_no_daemon():
     q = sa.Queue(name="q")
     python(f"q = sa.attach('q'); q.put(1); os.closerange(4, 999); os.open('/', 0); q.put(np.ones({LARGE}))")
     stop_daemon()
-    assert q.get() == 1 and q.get().sum() == LARGE and len(entries("holds")) == 1
+    assert q.get() == 1 and q.get().sum() == LARGE and len(held()) == 1

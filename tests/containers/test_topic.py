@@ -11,7 +11,7 @@ import pytest
 
 import shmarray as sa
 from tests.containers import workers
-from tests.support import MIB, entries, frozen, python, wait_until
+from tests.support import MIB, entries, frozen, held, python, wait_until
 
 LARGE = 100_000
 
@@ -25,7 +25,7 @@ def test_every_subscriber_gets_one_read_only_copy_of_what_comes_after_it():
     first, second = one.get(), two.get_nowait()
     assert sa.info(first[0]).id == sa.info(second[0]).id and not any(array.flags.writeable for array in first)
     shared[0] = 5
-    assert first[2][0] == 5 and len(entries("holds")) == 1
+    assert first[2][0] == 5 and len(held()) == 1
     with pytest.raises(queue.Empty):
         one.get(timeout=0.01)
     with pytest.raises(TypeError, match="call `subscribe` there"):
@@ -175,11 +175,11 @@ def test_a_subscriber_that_is_counted_gets_the_next_message():
 
 def test_a_tensor_that_was_written_to_is_sent_on_as_it_is_now(peer):
     torch = pytest.importorskip("torch")
-    topic, q, held = sa.Topic(), sa.Queue(name="q"), sa.share(torch.zeros(LARGE), name="w")
+    topic, q, stored = sa.Topic(), sa.Queue(name="q"), sa.share(torch.zeros(LARGE), name="w")
     subscriber = topic.subscribe()
     topic.publish(torch.zeros(LARGE))
     for tensor in (subscriber.get(), sa.attach("w", mode="r")):
         tensor += 1
         q.put(tensor.numpy())
         assert peer("float(sa.attach('q').get().mean())") == pickle.loads(ForkingPickler.dumps(tensor)).mean() == 1
-    assert not held.any()
+    assert not stored.any()

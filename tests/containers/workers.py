@@ -53,7 +53,7 @@ def pass_on(route, read_only):
     put, get = q.put, q.get
     if read_only:
         put, get = (topic := sa.Topic()).publish, topic.subscribe().get
-    put(np.ones(10_000))
+    put(np.ones(20_000))
     if route == "a killed relay":
         if read_only:
             q.put(get())
@@ -86,7 +86,7 @@ def pass_on(route, read_only):
         far_end = [(third if route == "two queues" else second).get()].pop
     del array
     for _ in range(100):
-        put(np.zeros(10_000))
+        put(np.zeros(20_000))
         if route.endswith(("queue", "queues")):
             second.put(get()), third.put(second.get()), third.get()
         else:

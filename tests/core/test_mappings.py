@@ -2,7 +2,6 @@ import ctypes
 import itertools
 import os
 import sys
-import weakref
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ def mapped(size):
 
 def test_a_range_is_inside_or_refused():
     mapping = mapped(4096)
-    calls = mapping.read, lambda *where: mapping.has_byte(1, *where), lambda *where: mapping.advise(*where, 0)
+    calls = mapping.read, lambda *where: mapping.advise(*where, 0)
     for call, offset, size in itertools.product(calls, EDGES, EDGES):
         if 0 <= offset <= offset + size <= 4096:
             call(offset, size)
@@ -33,9 +32,9 @@ def test_a_range_is_inside_or_refused():
 
 @pytest.mark.parametrize("offset", [-4, 4096, 4094, 1])
 def test_a_word_is_inside_and_aligned_or_refused(offset):
-    for call in (mapped(4096).ring, lambda offset: mapped(4096).wait(offset, 0, 0)):
+    for kind in (core.Bell, core.Slot):
         with pytest.raises(sa.FormatError):
-            call(offset)
+            kind(mapped(4096), offset)
 
 
 def test_a_large_one_is_aligned_and_takes_one_entry():
@@ -48,12 +47,13 @@ def test_a_large_one_is_aligned_and_takes_one_entry():
 
 
 def test_a_slot_is_returned_with_no_python_code():
-    mapping, calls, thing = mapped(2), [], set()
-    reference = weakref.ref(thing, core.Returner(mapping, 0, 7, 1))
+    slot, calls = core.Slot(mapped(24), 8), []
+    lease = slot.lease_if_free()
+    assert (slot.users, slot.lease_if_free()) == (1, None)
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
-    del thing
+    del lease
     sys.setprofile(None)
-    assert (mapping.read(0, 2), calls, reference()) == (b"\7\0", [], None)
+    assert (slot.users, calls) == (0, [])
 
 
 def test_a_message_that_a_child_of_c_code_inherits_is_not_overwritten():

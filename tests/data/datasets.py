@@ -11,7 +11,7 @@ import shmarray as sa
 
 Pair = collections.namedtuple("Pair", "left right")
 # Large enough for a slot.
-WIDTH = 5000
+WIDTH = 20_000
 
 
 class Rows:

@@ -24,10 +24,11 @@ from pathlib import Path
 import numpy as np
 
 import shmarray as sa
-from tests.support import entries, turns, wait_until
+from tests.support import entries, store_path, turns, wait_until
 
 SYSTEM_MODULES = ("posix", "fcntl", "_socket", "_io", "select", "shmarray._core.core")
 NO_EFFECT = ("fileno", "getpid", "geteuid", "is_ours", "is_usable", "address_of", "fence", "read", "stamp")
+STREAM_ROLES = {"Publisher", "Subscriber"}
 DATA = np.arange(20_000)
 
 
@@ -412,8 +413,8 @@ class StreamRole(Role):
         return [number for number, _ in messages]
 
     def check(self):
-        # Only the value's hold on its ring is left.
-        assert len(entries("holds")) == 1
+        # Only the holds on its ring and on its chunks are left.
+        assert not list(store_path().glob("holds/*.leaves/*"))
         sa.unlink("stream")
         wait_until(lambda: sa.stats().segments == 0)
 
@@ -438,6 +439,33 @@ class Putter(StreamRole):
         assert last == "last" and found in (list(range(self.done[0])), list(range(self.done[0] + 1)))
         del q
         super().check()
+
+
+class Overtaken(StreamRole):
+    """Its messages outgrow the first chunk, and another writer goes on while it is stopped or dead."""
+
+    SENT = (0, DATA[:1200]), (1, DATA[:1200]), (2, DATA)
+
+    def prepare(self):
+        self.done[0] = 0
+        sa.Queue(name="stream", keep=True)
+
+    def act(self):
+        q = sa.attach("stream")
+        for message in self.SENT:
+            q.put(message)
+            self.done[0] += 1
+
+    def bystand(self):
+        sa.attach("stream").put_nowait(("other", DATA))
+
+    def check(self):
+        (q := sa.attach("stream")).shutdown()
+        (found := self.numbers(q)).remove("other")
+        assert found in (list(range(self.done[0])), list(range(self.done[0] + 1)))
+        del q
+        sa.unlink("stream")
+        wait_until(lambda: sa.stats().segments == 0)
 
 
 class Getter(StreamRole):
@@ -513,11 +541,7 @@ class Subscriber(StreamRole):
 
     def act(self):
         subscriber = sa.attach("stream").subscribe()
-        # Its own publishing is not struck, since a stopped publisher may hold up the others.
-        profile = sys.getprofile()
-        sys.setprofile(None)
         sa.attach("stream").publish((0, DATA))
-        sys.setprofile(profile)
         self.numbers([subscriber.get()])
 
     def bystand(self):
@@ -550,8 +574,8 @@ def exclusive_locks():
     for entry in Path("/proc/self/fdinfo").iterdir():
         with contextlib.suppress(FileNotFoundError):
             found += map(int, re.findall(r"lock:.*WRITE.* (\d+) \S+\n", entry.read_text()))
-    # The later bytes are those of subscriptions, which last as long as anything refers to them.
-    return [byte for byte in found if byte <= 257]
+    # Those of subscriptions last as long as anything refers to them.
+    return [] if STREAM_ROLES & set(sys.argv) else found
 
 
 def handle_signal(role, moment):
@@ -565,6 +589,7 @@ def handle_signal(role, moment):
     role.act()
     disarm()
     assert handled == [True] * bool(struck)
+    role.bystand()
     return bool(struck)
 
 

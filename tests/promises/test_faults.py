@@ -28,12 +28,14 @@ ROLES = [
     "DiskCacheWriter",
     "PosixNamer",
     "Putter",
+    "Overtaken",
     "Getter",
     "Relay",
     "Publisher",
     "Subscriber",
 ]
 CORE_ROLES = ["SmallCreator", "NameHeir", "Attacher", "Builder", "LockOwner", "LockWaiter", "RowAppender"]
+CORE_ROLES += ["Putter", "Overtaken", "Getter", "Relay", "Publisher", "Subscriber"]
 FAULTS = ["SIGKILL", "SIGSTOP", "KeyboardInterrupt", "Handler"]
 
 

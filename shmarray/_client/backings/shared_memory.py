@@ -40,8 +40,7 @@ class SharedMemory(Backing):
     ) -> Draft:
         committed = memory.PAGE if descriptor.grows else descriptor.size
         if descriptor.grows:
-            # One that holds other segments, as a stream's ring does, would take them with it if it were lost.
-            request.charge, request.reusable, request.must_last = 2 * memory.PAGE, 0, descriptor.adopts
+            request.charge, request.reusable = 2 * memory.PAGE, 0
         elif committed >= protocol.SMALLEST_REUSED:
             request.cgroup = limits.cgroup_identity()
         elif made := make_here(store, committed, trailer, pieces):
@@ -116,7 +115,14 @@ def grow(mapping: Mapping, committed: int, wanted: int) -> int:
     room = _room_if_short(mapping.store, wanted - committed)
     with ask(mapping.store, protocol.Grow(mapping.id, wanted + memory.PAGE, room))[1][0] as file:
         try:
+            if len(mapping) < wanted:
+                mapping = mappings.map_segment(
+                    mapping.store, mapping.id, mapping.descriptor, "r+", file.fileno(), wanted
+                )
             pages.commit_more(file, mapping, committed, wanted)
+        except StoreFullError:
+            shrink(mapping, committed, committed)
+            raise
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise

@@ -9,7 +9,7 @@ from torch.utils import data
 
 import shmarray as sa
 from shmarray._pickling import packing
-from shmarray._transport import blocks
+from shmarray.data import _blocks as blocks
 from tests.data.tensor_classes import Image
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

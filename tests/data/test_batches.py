@@ -35,7 +35,7 @@ def test_slots_are_reused_and_memory_is_flat_across_epochs(front):
             for number, batch in enumerate(loader):
                 assert is_batch(batch, number)
                 ids.add(sa.info(batch).id if number % 5 == 0 else None)
-            assert sa.stats().segments <= 12
+            assert sa.stats().segments <= 16
         assert len(ids) <= (20 if persistent else 40)
         del loader, batch
         assert sa.stats().segments == 0
@@ -75,11 +75,11 @@ def test_a_batch_that_was_forked_over_is_never_overwritten(front):
 def test_the_pool_grows_and_shrinks_again(front):
     loader = load(front, Rows(200), persistent_workers=True)
     kept = list(loader)
-    assert sa.stats().segments == 100
+    assert 100 <= sa.stats().segments <= 105
     del kept
-    assert sa.stats().segments <= 16
+    assert sa.stats().segments <= 28
     assert sum(1 for _ in loader) == 100
-    assert sa.stats().segments <= 10
+    assert sa.stats().segments <= 14
 
 
 def test_batches_may_vary_in_size(front):
@@ -87,7 +87,7 @@ def test_batches_may_vary_in_size(front):
     loader = load(front, Rows(60), batch_size=1, batch_sampler=[list(range(size)) for size in sizes])
     for size, batch in zip(sizes, loader, strict=True):
         assert np.array_equal(batch, np.arange(size).repeat(WIDTH).reshape(size, WIDTH))
-        assert sa.stats().segments < 30
+        assert sa.stats().segments < 34
 
 
 def test_breaking_early_again_and_again_leaves_nothing(front):

@@ -9,7 +9,7 @@ import contextlib
 import copy
 import pickle
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,30 +17,14 @@ from shmarray._arrays import Array, OnGpu, layout, overlap
 from shmarray._interop import adapters
 from shmarray._pickling import packing
 from shmarray._store.descriptor import TENSOR
-from shmarray._transport import slots
+from shmarray._transport.messages import Block
 
 _Leaves = list[tuple[int, Array]]
 
 
-class Block(NamedTuple):
-    """Bytes that no other block's arrays view."""
-
-    size: int
-    # For each of its arrays: the index in the batch's table, the array, and its offset and strides in the block.
-    members: list[tuple[int, Array, int, tuple[int, ...]]]
-
-    def write(self, target: Any, start: int) -> None:
-        for _, array, offset, strides in self.members:
-            view: Array = np.ndarray(array.shape, array.dtype, target, start + offset, strides)
-            if all(strides):
-                view[...] = array
-            else:
-                once = tuple(slice(None if stride else 1) for stride in strides)
-                view[once] = array[once]
-
-    def lies_as_planned(self) -> bool:
-        starts = {layout.address_of(array) - offset for _, array, offset, _ in self.members}
-        return len(starts) == 1 and all(array.strides == strides for _, array, _, strides in self.members)
+def lies_as_planned(block: Block) -> bool:
+    starts = {layout.address_of(array) - offset for _, array, offset, _ in block.members}
+    return len(starts) == 1 and all(array.strides == strides for _, array, _, strides in block.members)
 
 
 def of(packed: packing.Packed) -> list[Block]:
@@ -53,7 +37,7 @@ def of(packed: packing.Packed) -> list[Block]:
         if is_tensor and array.size:
             tensors.append((index, array))
         else:
-            blocks.append(_alone(index, array))
+            blocks.append(Block.alone(index, array))
     storages = collections.defaultdict(list)
     for leaf in tensors:
         storages[len(tensors) > 1 and adapters.library("torch_loader").storage_id(packed.owners[leaf[0]])].append(leaf)
@@ -81,13 +65,9 @@ def private_copy(batch: Any) -> Any:
     return packing.unpack(packed.type, leaves, packed.pickle)
 
 
-def _alone(index: int, array: Array) -> Block:
-    return Block(array.nbytes, [(index, array, 0, slots.plan(array)[0])])
-
-
 def _of_one_storage(leaves: _Leaves) -> Iterator[Block]:
     if len(leaves) == 1 and leaves[0][1].flags.c_contiguous:
-        yield _alone(*leaves[0])
+        yield Block.alone(*leaves[0])
         return
     for _, members in overlap.groups([layout.byte_range(array) for _, array in leaves]):
         yield from _of_neighbours([leaves[member] for member in members])
@@ -96,7 +76,7 @@ def _of_one_storage(leaves: _Leaves) -> Iterator[Block]:
 def _of_neighbours(leaves: _Leaves) -> Iterator[Block]:
     """See their memory as one array whose axes have their strides, and keep the smallest box around them."""
     if len(leaves) == 1 and leaves[0][1].flags.c_contiguous:
-        yield _alone(*leaves[0])
+        yield Block.alone(*leaves[0])
         return
     arrays = [array for _, array in leaves]
     start, itemsizes = min(map(layout.address_of, arrays)), {array.itemsize for array in arrays}
