@@ -7,6 +7,7 @@ import os
 import pickle
 import tempfile
 import time
+from queue import Empty
 
 import dejaq
 import faster_fifo
@@ -66,11 +67,13 @@ class FasterFifo(Queue):
     def __init__(self, nbytes, in_flight):
         super().__init__(faster_fifo.Queue((in_flight + 1) * (nbytes + 512), in_flight))
 
-    def send(self, source):
-        self.queue.put(source, timeout=600)
-
     def receive(self, use):
-        use(self.queue.get(timeout=600))
+        # Among several readers it gives up before its timeout.
+        while True:
+            try:
+                return use(self.queue.get())
+            except Empty:
+                pass
 
 
 class Dejaq(Channel):

@@ -362,6 +362,11 @@ class Reader:
     def claim(self, number: int) -> bool:
         """False if it has been taken or dropped meanwhile."""
 
+# rows.pxi
+
+def stack(rows: tuple[Any, ...], batch: Any) -> bool:
+    """Copy them into an array of their class. False, perhaps half way, unless all have its dtype and fit."""
+
 # weak_table.pxi
 
 @final

@@ -2,7 +2,10 @@
 # cython: autotestdict=False, embedsignature=True, embedsignature.format=clinic
 
 cimport cython
-from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport (
+    PyBUF_ND, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release,
+    PyObject_GetBuffer
+)
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_SetFromErrnoWithFilenameObject
@@ -36,6 +39,7 @@ cdef extern from "system.h" nogil:
     void acquire_release_fence()
     void sequential_fence()
     void relax()
+    void __builtin_prefetch(const void *)
     void step()
     double clock_seconds(int)
     uint32_t *low_half(uint64_t *)
@@ -71,4 +75,5 @@ include "turns.pxi"
 include "access.pxi"
 include "leases.pxi"
 include "ring.pxi"
+include "rows.pxi"
 include "weak_table.pxi"

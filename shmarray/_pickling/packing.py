@@ -67,13 +67,18 @@ def dumps_if_plain(obj: object, special: Container[type]) -> bytes | None:
         pickled = b"".join(pickler.chunks)
     except _NotPlain:
         pickled = None
-    is_small = not pickler.chunks if pickled is None else len(pickled) < 4096
+    is_small = not pickler.chunks if pickled is None else _is_one_run(pickler.chunks)
     pickler.clear_memo()
     pickler.chunks.clear()
     # Its table stays as large as the largest object made it, and would take long to clear each time.
     if is_small:
         idle.append(pickler)
     return pickled
+
+
+def _is_one_run(chunks: list[bytes]) -> bool:
+    """Whether the pickle is short, apart from one long run of bytes."""
+    return len(chunks) <= 3 and len(chunks[0]) + len(chunks[-1]) < 8192
 
 
 class _NotPlain(BaseException):

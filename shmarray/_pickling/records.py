@@ -56,10 +56,9 @@ def _plain_head(char: str, shape: tuple[int, ...]) -> bytes | None:
     return None if (entry := layout.plain_entry(char, shape)) is None else encode(Header(ARRAY, [entry], None))
 
 
-def array_if_plain(head: bytes, data: Any) -> Array | None:
-    if not head.startswith(_ONE_ARRAY) or (found := _plain_layout(head)) is None:
-        return None
-    return np.ndarray(found[0], found[1], data)
+def plain_layout(head: bytes) -> tuple[tuple[int, ...], dtypes.DType] | None:
+    """The shape and the dtype, if `head_if_plain` has made it."""
+    return _plain_layout(head) if head.startswith(_ONE_ARRAY) else None
 
 
 @functools.lru_cache(maxsize=256)

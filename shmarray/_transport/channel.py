@@ -6,6 +6,8 @@ import queue
 import weakref
 from typing import Any
 
+import numpy as np
+
 from shmarray._arrays import Array, dtypes, memories
 from shmarray._client import Mapping, attachment, creation, store as stores
 from shmarray._client.backings.user_file import FileGoneError
@@ -13,11 +15,11 @@ from shmarray._core import core
 from shmarray._errors import Error, NotFoundError
 from shmarray._gpu import interface as gpu
 from shmarray._os import process
-from shmarray._pickling import moved, packing, records
+from shmarray._pickling import moved, records
 from shmarray._transport import messages, ring as rings, snapshots
 from shmarray._transport.errors import ShutDownError
 from shmarray._transport.slots import UNREAD, Mapped, StreamPool
-from shmarray._transport.snapshots import Snapshot
+from shmarray._transport.snapshots import LargeArray, Snapshot
 
 
 class Channel:
@@ -39,9 +41,13 @@ class Channel:
 
     def send(self, obj: object, until: float, copy: bool) -> None:
         """Raises `queue.Full` at the monotonic time `until`."""
-        self.send_packed(snapshots.pack(obj, self.ring.is_topic, copy), until, copy)
+        self._send(snapshots.pack(obj, self.ring.is_topic, copy), until, copy)
 
-    def send_packed(self, packed: Any, until: float = math.inf, copy: bool = False) -> None:
+    def send_pickle(self, pickled: bytes) -> None:
+        """The reader gets its object."""
+        self._send(snapshots.pack_pickle(pickled), math.inf, False)
+
+    def _send(self, packed: Any, until: float, copy: bool) -> None:
         if type(packed) is tuple and self.ring.append(packed[0], packed[1], b"", until > 0) > 0:
             return
         sending = _Sending(self, packed, copy, until > 0 and type(packed) is not tuple)
@@ -66,7 +72,7 @@ class Channel:
 class _Sending:
     """One message, until the ring has room for it."""
 
-    _snapshot: Snapshot | None = None
+    _snapshot: Snapshot | LargeArray | None = None
     _has_waited = False
 
     def __init__(self, channel: Channel, packed: Any, copy: bool, spins: bool) -> None:
@@ -74,11 +80,15 @@ class _Sending:
 
     def take_snapshot(self, checks_sources: bool = False) -> list[Array]:
         """Returns its arrays if queued GPU work must run before it is sent."""
-        if not isinstance(packed := self._packed, packing.Packed):
+        if type(packed := self._packed) is tuple:
             self._packed = packed[0], None if packed[1] is None else packed[1].tobytes()
             return []
         # A child that C code has forked must not fill the slots of its parent's pool.
         process.notice_fork()
+        self._pool.settle()
+        if type(packed) is LargeArray:
+            self._snapshot = packed.copy_to(self._pool)
+            return []
         self._snapshot = Snapshot(packed, self._pool, self._copy, checks_sources)
         return packed.leaves if self._snapshot.is_on_gpu else []
 
@@ -166,17 +176,23 @@ class Receiver(core.Reader):
         (head, data, unclaimed), readonly = record, self._is_readonly
         if head is None:
             return self._skip(unclaimed, None)
-        array = None if unclaimed else records.array_if_plain(head, messages.ReadOnlyBytes(data) if readonly else data)
-        if array is not None:
-            if readonly:
-                array.flags.writeable = False
-            return [array]
-        process.notice_fork()
         try:
-            opened = messages.open_sources(header := records.decode(head), self._mapped, readonly)
+            if (plain := records.plain_layout(head)) is None:
+                opened = messages.open_sources(header := records.decode(head), self._mapped, readonly)
+            elif unclaimed:
+                data = self._mapped.lease(data.decode(), readonly)
+            elif readonly:
+                data = messages.ReadOnlyBytes(data)
         except NotFoundError as error:
             return self._skip(unclaimed, error)
-        return [messages.read(header, data, opened, readonly)] if not unclaimed or self.claim(unclaimed) else []
+        if unclaimed and not self.claim(unclaimed):
+            return []
+        if plain is None:
+            return [messages.read(header, data, opened, readonly)]
+        array: Array = np.ndarray(plain[0], plain[1], data)
+        if readonly:
+            array.flags.writeable = False
+        return [array]
 
     def _skip(self, number: int, error: NotFoundError | None) -> list[Any]:
         if not self.claim(number):

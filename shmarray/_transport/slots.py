@@ -97,6 +97,7 @@ class Mapped(Cache):
     """A reader's."""
 
     def lease(self, segment: str, read_only: bool) -> core.Lease:
+        process.notice_fork()
         if (slot := self.by_id.get(segment)) is None:
             slot = self._add(Slot.over(attachment.on_host.by_id(self.store, segment, "r+", through_hold=True)))
         slot.since = self.clock()

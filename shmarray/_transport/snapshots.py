@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 
-from shmarray._arrays import Array, OnGpu, places
+from shmarray._arrays import Array, OnGpu, copying, memories, places
 from shmarray._arrays.table import Table
 from shmarray._client import catalog, creation
 from shmarray._core import core
@@ -28,16 +28,19 @@ def _is_stored(array: Array) -> bool:
     return (place := places.locate_unmodified(array)) is not None and not place.is_received
 
 
+_LEAF = holds.LEAVES[0].encode()
 _FOR_QUEUE = Options(_is_stored, elements_only=True, by_reference=True, keeps_types=True, reducers=REDUCERS)
 # Many processes read a topic's message at once, as they do a stored value.
 _FOR_TOPIC = _FOR_QUEUE._replace(is_stored=True)
 
 
-def pack(obj: object, for_topic: bool, copy: bool) -> tuple[bytes, Array | None] | packing.Packed:
+def pack(obj: object, for_topic: bool, copy: bool) -> "tuple[bytes, Array | None] | LargeArray | packing.Packed":
     """A pair is a record's head and its data already: a small pickle, or a small private array."""
     if type(obj) is np.ndarray and (head := records.head_if_plain(obj)) is not None:
         is_private = obj.base is None or (obj.flags.writeable and places.locate(obj) is None)
-        return (head, obj) if is_private and obj.nbytes < SMALLEST_IN_SLOT else packing.Packed(ARRAY, [obj], None)
+        if is_private:
+            return (head, obj) if obj.nbytes < SMALLEST_IN_SLOT else LargeArray(head, obj)
+        return packing.Packed(ARRAY, [obj], None)
     try:
         if (pickled := packing.dumps_if_plain(obj, REDUCERS)) is not None:
             return pack_pickle(pickled)
@@ -49,6 +52,24 @@ def pack(obj: object, for_topic: bool, copy: bool) -> tuple[bytes, Array | None]
 
 def pack_pickle(pickled: bytes) -> tuple[bytes, None] | packing.Packed:
     return (pickled, None) if len(pickled) < LONGEST_RECORD else packing.Packed("pickle", [], pickled)
+
+
+class LargeArray:
+    """A private array with the same head as a small one. Its record's data is the id of the slot that has its bytes."""
+
+    def __init__(self, head: bytes, array: Array) -> None:
+        self.head, self._array = head, array
+
+    def copy_to(self, pool: slots.StreamPool) -> "LargeArray":
+        array = self._array
+        lease = pool.take(array.nbytes)
+        copying.copy(memories.array_in(lease, array.shape, array.dtype), array)
+        self.data, self.leases = lease.base.id.encode(), {"": lease}
+        self.holds = _LEAF + self.data
+        return self
+
+    def sent(self, is_topic: bool) -> None:
+        pass
 
 
 class Snapshot(Message):
@@ -63,7 +84,6 @@ class Snapshot(Message):
         # By the id of each value that it refers to: the kind of folder for its hold, and an array that keeps it.
         self._values: dict[str, tuple[str, Array]] = {}
         self._loans: list[tuple[Array, core.Lease]] = []
-        pool.settle()
         for index, array in enumerate(packed.leaves):
             if array.base is None or not self._add_reference(index, array):
                 self.add_copy(Block.alone(index, array))

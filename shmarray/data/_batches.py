@@ -66,16 +66,13 @@ def allocate(shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
 
 def stack(samples: Sequence[Any]) -> Array | None:
     """None unless all are plain arrays of one shape and dtype, with at least one axis."""
-    first, count = samples[0], len(samples)
-    # Lists and `count` are several times as quick as sets, which would hash each dtype and shape.
-    if [*map(type, samples)].count(np.ndarray) < count or not first.ndim:
+    if type(first := samples[0]) is not np.ndarray or not first.ndim or first.dtype.hasobject:
         return None
-    if [s.dtype for s in samples].count(first.dtype) < count or [s.shape for s in samples].count(first.shape) < count:
+    # A ragged batch usually shows it here, before it has been given a slot.
+    if getattr(samples[-1], "shape", None) != first.shape:
         return None
-    batch = allocate((count, *first.shape), first.dtype)
-    # np.stack would first make a view of each sample.
-    np.concatenate(samples, out=batch.reshape(count * len(first), *first.shape[1:]))
-    return batch
+    batch = allocate((len(samples), *first.shape), first.dtype)
+    return batch if core.stack(tuple(samples), batch) else None
 
 
 class Batch:

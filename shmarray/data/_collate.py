@@ -1,5 +1,6 @@
 """How samples become a batch of NumPy arrays."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 def collate(samples: Sequence[Any]) -> Any:
     """Arrays and numbers are stacked, field by field. What is ragged, or cannot be stacked, becomes a list."""
     first = samples[0]
+    if type(first) is np.ndarray and (stacked := _batches.stack(samples)) is not None:
+        return stacked
     if isinstance(first, str | bytes):
         return list(samples) if set(map(type, samples)) <= {str, bytes} else detach(list(samples))
     if isinstance(first, _NUMBERS) and all(issubclass(kind, _NUMBERS) for kind in set(map(type, samples))):
@@ -21,17 +24,14 @@ def collate(samples: Sequence[Any]) -> Any:
     if isinstance(first, Mapping):
         if len(set(map(len, samples))) > 1:
             raise ValueError(f"the samples of a batch have different keys: {sorted({tuple(s) for s in samples})}")
-        return {key: collate([sample[key] for sample in samples]) for key in first}
+        return {key: collate([*map(operator.itemgetter(key), samples)]) for key in first}
     # Unlike a tuple, a list is never split into fields, because a batch's lists may be equally long by chance.
     if isinstance(first, tuple):
         if len(set(map(len, samples))) > 1:
             raise ValueError("the tuples of a batch differ in length; use lists or arrays for what is ragged")
         fields = [collate(field) for field in zip(*samples, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
-    if _is_array(first):
-        stacked = _batches.stack(samples)
-        return _stack_unlike(samples) if stacked is None else stacked
-    return detach(list(samples))
+    return _stack_unlike(samples)
 
 
 def _stack_unlike(samples: Sequence[Any]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from shmarray._interop.multiprocessing import REDUCERS
 from shmarray._pickling import packing
-from shmarray._transport import channel, snapshots
+from shmarray._transport import channel
 
 
 class DirectQueues:
@@ -58,7 +58,7 @@ class _Queue(_Shared):
 
     def put(self, obj: object) -> None:
         pickled = packing.dumps_if_plain(obj, REDUCERS) or bytes(ForkingPickler.dumps(obj))
-        self._open().send_packed(snapshots.pack_pickle(pickled))
+        self._open().send_pickle(pickled)
 
     def get(self, timeout: float) -> Any:
         return self._open().receiver.receive(time.monotonic() + timeout)

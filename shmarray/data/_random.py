@@ -31,6 +31,12 @@ def plain_state(state: Any) -> dict[str, Any]:
     return plain
 
 
+def _python_fingerprint() -> object:
+    # The bytes of the generator's C object. `getstate` would make an integer of each of its words.
+    generator, start = random.getrandbits.__self__, object.__basicsize__  # type: ignore[attr-defined]
+    return ctypes.string_at(id(generator) + start, random.Random.__mro__[1].__basicsize__ - start)
+
+
 def _numpy_fingerprint() -> object:
     # `get_state` would take a fifth of a small batch's time.
     if type(bits := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
@@ -57,7 +63,7 @@ def _restore_numpy(state: Any) -> None:
 
 _GENERATORS = {
     "random": _Generator(
-        random.seed, random.getstate, random.getstate, lambda s: random.setstate((s[0], tuple(s[1]), s[2]))
+        random.seed, _python_fingerprint, random.getstate, lambda s: random.setstate((s[0], tuple(s[1]), s[2]))
     ),
     "numpy": _Generator(np.random.seed, _numpy_fingerprint, _save_numpy, _restore_numpy),
     "torch": _Generator(

@@ -87,7 +87,7 @@ def run(link: Link, fetcher: Fetcher, init: Callable[[int], object] | None, numb
     with lifeline, contextlib.suppress(ShutDownError):
         while not link.tasks.ring.is_shut:
             outcome, answer = work.do(link.tasks.receiver.receive(math.inf))
-            link.answers.send((number, int(outcome), work.new_checkpoint(), answer), math.inf, False)
+            link.answers.send_pickle(pickle.dumps((number, int(outcome), work.new_checkpoint(), answer), 5))
 
 
 class _Work:
