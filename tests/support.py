@@ -50,6 +50,13 @@ def entries(folder):
         return []
 
 
+def in_a_slot(batch):
+    """Such an array counts as private all the same."""
+    with contextlib.suppress(ValueError):
+        return sa.info(batch).nbytes > 0 and not sa.is_shared(batch)
+    return False
+
+
 def held():
     """The holds that are in force, which are those in folders too."""
     return sorted(path.name for path in (store_path() / "holds").rglob("*") if path.is_file())

@@ -277,7 +277,7 @@ cdef class Ring:
             number = record.key >> NUMBER_SHIFT
             if record.key & SHUT:
                 return -1
-            if self.is_topic and self.slowest(&lowest) == NULL:
+            if self.is_topic and not record.key & WRITING and self.slowest(&lowest) == NULL:
                 self.release(0)
                 return number
             with cython.critical_section(self):

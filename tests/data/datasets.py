@@ -11,7 +11,8 @@ import shmarray as sa
 
 Pair = collections.namedtuple("Pair", "left right")
 # Large enough for a slot.
-WIDTH = 20_000
+# One row of float32 is worth a slot.
+WIDTH = 40_000
 
 
 class Rows:
@@ -30,7 +31,7 @@ class Rows:
 class Nested(Rows):
     def __getitem__(self, index):
         row = super().__getitem__(index)
-        return {"x": row, "pair": Pair(index, (0.5, row[:3])), "name": f"n{index}", "ragged": row[: index * 1200]}
+        return {"x": row, "pair": Pair(index, (0.5, row[:3])), "name": f"n{index}", "ragged": row[: index * 9600]}
 
 
 class Draws(Rows):

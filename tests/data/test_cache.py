@@ -38,7 +38,7 @@ def test_a_sample_is_a_private_copy_even_the_first_time():
 @pytest.mark.parametrize("limit", ["max_bytes", "capacity"])
 def test_past_its_limit_the_rest_are_computed_each_time(monkeypatch, limit):
     if limit == "capacity":
-        monkeypatch.setenv("SHMARRAY_CAPACITY", "250KB")
+        monkeypatch.setenv("SHMARRAY_CAPACITY", "1800KB")
     source = Counted()
     dataset = sa.data.cached(source, "c", max_bytes=11 * 4 * WIDTH if limit == "max_bytes" else None)
     for _ in range(3):

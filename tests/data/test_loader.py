@@ -8,7 +8,7 @@ import pytest
 import shmarray as sa
 from shmarray.data import DataLoader
 from tests.data.datasets import WIDTH, Draws, Faulty, Foreign, Nested, Orphaning, Pair, Rows, Stream
-from tests.support import ROOT, START_METHODS, has_exited, python, wait_until
+from tests.support import in_a_slot, ROOT, START_METHODS, has_exited, python, wait_until
 
 
 def firsts(loader):
@@ -23,8 +23,8 @@ def test_nested_and_ragged_samples_become_numpy_batches(options):
     assert type(first["pair"]) is Pair
     assert (first["pair"].left.tolist(), first["pair"].right[0].tolist()) == ([0, 1, 2, 3], [0.5] * 4)
     assert (last["name"], last["pair"].right[1].shape) == (["n4", "n5", "n6"], (3, 3))
-    assert [(len(row), set(row)) for row in last["ragged"]] == [(4800, {4}), (5000, {5}), (5000, {6})]
-    assert sa.is_shared(first["x"]) == bool(options)
+    assert [(len(row), set(row)) for row in last["ragged"]] == [(38_400, {4}), (WIDTH, {5}), (WIDTH, {6})]
+    assert in_a_slot(first["x"]) == bool(options)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

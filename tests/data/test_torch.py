@@ -13,7 +13,7 @@ from torch.utils import data
 import shmarray as sa
 from tests.data.comparing import assert_identical
 from tests.data.datasets import WIDTH, Faulty, Pair, Rows
-from tests.support import PROGRAMS, START_METHODS, program, run
+from tests.support import in_a_slot, PROGRAMS, START_METHODS, program, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -70,7 +70,7 @@ def pad(samples):
 
 def odd_collate(samples):
     batch = data.default_collate(samples)
-    images = batch.reshape(len(batch), 2, 50, 50).contiguous(memory_format=torch.channels_last)
+    images = batch.reshape(len(batch), 2, 100, 200).contiguous(memory_format=torch.channels_last)
     return {
         "same": batch,
         "again": batch,
@@ -149,7 +149,7 @@ def test_collate_fn_can_be_called_wrapped_and_replaced():
     inner = loader.collate_fn
     assert inner([1, 2]).tolist() == [1, 2]
     loader.collate_fn = lambda samples: inner(samples) + 1
-    assert [(batch[:, 0].tolist(), sa.is_shared(batch)) for batch in loader] == [([1, 2], True), ([3, 4], True)]
+    assert [(batch[:, 0].tolist(), in_a_slot(batch)) for batch in loader] == [([1, 2], True), ([3, 4], True)]
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])

@@ -69,7 +69,7 @@ def test_non_blocking_copies_from_the_loader_arrive_whole_on_a_busy_gpu():
     torch, arrived = cuda_torch(), []
     for batch in sa.torch.DataLoader(Rows(200), 2, num_workers=2, pin_memory=True):
         assert batch.is_pinned()
-        assert sa.is_shared(batch)
+        assert sa.info(batch).nbytes >= batch.nbytes
         torch.cuda._sleep(20_000_000)
         arrived.append(batch.to("cuda", non_blocking=True))
     assert torch.cat(arrived)[:, -1].tolist() == list(range(200))

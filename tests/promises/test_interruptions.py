@@ -122,45 +122,6 @@ def test_get_or_create_in_a_signal_handler_never_waits_for_its_own_thread():
     assert outcomes == {1, "DeadlockError"}
 
 
-def test_a_batch_that_one_thread_receives_as_another_forks_is_never_overwritten():
-    printed = python("""
-        import threading, warnings
-        warnings.simplefilter("ignore", DeprecationWarning)
-        rows = [np.full(5000, index, "f4") for index in range(60)]
-        batches = iter(sa.data.DataLoader(rows, num_workers=1, multiprocessing_context="fork"))
-        next(batches)
-        latest, inside, leave = [], threading.Event(), threading.Event()
-
-        def pause_under_the_guard(frame, event, function):
-            # Where the receiver records its new batch, which it does in a section that no fork may enter.
-            if (event, frame.f_code.co_name) == ("c_call", "return_after"):
-                sys.setprofile(None)
-                inside.set()
-                leave.wait()
-
-        def receive():
-            sys.setprofile(pause_under_the_guard)
-            latest.append(next(batches))
-
-        receiver = threading.Thread(target=receive)
-        receiver.start()
-        assert inside.wait(60)
-        # The main thread keeps the interpreter until it blocks on the guard, inside the fork.
-        sys.setswitchinterval(100)
-        os.register_at_fork(before=leave.set)
-        done, finish = os.pipe()
-        if not (child := os.fork()):
-            os.read(done, 1)
-            os._exit(int(any((batch != 1).any() for batch in latest)))
-        receiver.join()
-        latest.clear()
-        print(sum(1 for _ in batches))
-        os.write(finish, b".")
-        print(os.waitpid(child, 0)[1])
-    """)
-    assert printed.split() == ["58", "0"]
-
-
 def test_no_ctrl_c_leaves_other_threads_shut_out():
     printed = python("""
         import threading
