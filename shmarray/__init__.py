@@ -16,6 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from shmarray import (
         aio as aio,
+        atomic as atomic,
         cuda as cuda,
         data as data,
         distributed as distributed,
@@ -57,7 +58,11 @@ if TYPE_CHECKING:
     from shmarray._api.references import Ref as Ref, ref as ref
     from shmarray._api.sharing import share as share
     from shmarray._api.views import view as view
+    from shmarray._containers.barrier import Barrier as Barrier
+    from shmarray._containers.dict import Dict as Dict
+    from shmarray._containers.event import Event as Event
     from shmarray._containers.queue import Queue as Queue
+    from shmarray._containers.semaphore import Semaphore as Semaphore
     from shmarray._containers.shared_list import SharedList as SharedList
     from shmarray._containers.topic import Topic as Topic
     from shmarray._containers.vector import Vector as Vector
@@ -92,6 +97,10 @@ else:
         "_api.files": "flush",
         "_api.following": "Follower follow",
         "_containers.queue": "Queue",
+        "_containers.barrier": "Barrier",
+        "_containers.dict": "Dict",
+        "_containers.event": "Event",
+        "_containers.semaphore": "Semaphore",
         "_containers.topic": "Topic",
         "_transport.errors": "ShutDownError",
         "_api.posix": "attach_posix posix_name",
@@ -100,7 +109,7 @@ else:
     }
     _HOMES = {name: module for module, exported in _EXPORTS.items() for name in exported.split()}
     # Not in `__all__`: most need extras.
-    _SUBMODULES = ("aio", "cuda", "data", "distributed", "sparse", "torch")
+    _SUBMODULES = ("aio", "atomic", "cuda", "data", "distributed", "sparse", "torch")
     __all__ = list(_HOMES)
 
     def __getattr__(name):

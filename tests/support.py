@@ -26,6 +26,7 @@ PROGRAMS = ROOT / "tests" / "programs"
 START_METHODS = ("fork", "spawn", "forkserver")
 # So that the test, a Python parent, does not guard the command's tickets. `exit` keeps the shell from exec'ing.
 UNDER_A_SHELL = ("sh", "-c", '"$@"; exit $?', "sh")
+WITH_TESTS = ("env", f"PYTHONPATH={ROOT}")
 FEW_DESCRIPTORS = ("sh", "-c", 'ulimit -n 64 && exec "$@"', "sh")
 PRELUDE = "import os, signal, sys\nfrom datetime import timedelta\nimport numpy as np, shmarray as sa\n"
 

@@ -10,8 +10,10 @@ import pytest
 import shmarray as sa
 from tests.support import own_members
 
-# One line says all about these, which are as in `multiprocessing`.
-BRIEF = ("cancel_join_thread", "close", "empty", "full", "get_nowait", "join_thread", "put_nowait", "qsize")
+# One line says all about these, which are as in `multiprocessing` or in a dict.
+BRIEF = {"cancel_join_thread", "close", "empty", "full", "get_nowait", "join_thread", "put_nowait", "qsize"}
+BRIEF |= {"abort", "acquire", "get_value", "is_set", "release", "reset", "set", "wait", "wait_async"}
+BRIEF |= {"clear", "items", "pop", "popitem", "setdefault", "update", "values", "Dict.get"}
 
 
 def public_calls():
@@ -24,7 +26,8 @@ def public_calls():
                 yield path, member
             if inspect.isclass(member):
                 methods = {key: each for key, each in own_members(member).items() if inspect.isfunction(each)}
-                yield from ((f"{path}.{key}", method) for key, method in methods.items() if key not in BRIEF)
+                long = (key for key in methods if BRIEF.isdisjoint({key, f"{name}.{key}"}))
+                yield from ((f"{path}.{key}", methods[key]) for key in long)
 
 
 CALLS = dict(public_calls())

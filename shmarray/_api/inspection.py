@@ -23,8 +23,9 @@ class Info:
     """One stored value.
 
     `shape`, `dtype`, `strides` and `dims` are None unless it is an array. `keys` has the first 1,000 keys of a dict, or
-    columns of a table. `file` is the mapped file, or the first of several. `holders` takes a look at every process, so
-    it is found when you first read it.
+    columns of a table. `file` is the mapped file, or the first of several. `length` and `evicted` are a `Dict`'s.
+    `former_name` is the name that a replaced or unlinked value had. `holders` takes a look at every process, so it is
+    found when you first read it.
     """
 
     __module__ = "shmarray"
@@ -47,6 +48,9 @@ class Info:
     holders: tuple[int, ...]
     keys: tuple[str | int, ...] | None = None
     file: str | None = None
+    length: int | None = None
+    evicted: int | None = None
+    former_name: str | None = None
 
     if not TYPE_CHECKING:
 
@@ -78,6 +82,8 @@ def _info(record: catalog.Record) -> Info:
     device = value.gpu or (value.gpus[0] if value.gpus else None)
     path = value.file.path if value.file else next(iter(value.files), None)
     grown = sum(catalog.grown_bytes(record.store, part) for part in value.growing) if value.growing else 0
+    counts = [catalog.table_counts(record.store, part) for part in value.tables]
+    is_dict = bool(counts) and value.keys == ()
     vars(result).update(
         id=record.id,
         name=record.name,
@@ -87,14 +93,17 @@ def _info(record: catalog.Record) -> Info:
         strides=entry.strides if entry else None,
         dims=entry.dims if entry else None,
         device=gpu.label(device),
-        nbytes=value.nbytes + grown,
+        nbytes=counts[0][1] if is_dict else value.nbytes + grown + sum(nbytes for _, nbytes, _ in counts),
         private_nbytes=value.private_nbytes,
         keep=arguments.keep_from_seconds(record.keep),
         version=value.version,
         created=datetime.fromtimestamp(value.created, timezone.utc),
         creator=value.creator,
-        keys=value.keys,
+        keys=None if is_dict else value.keys,
         file=None if path is None else os.fsdecode(path),
+        length=counts[0][0] if is_dict else None,
+        evicted=counts[0][2] if is_dict else None,
+        former_name=record.former_name,
     )
     return result
 

@@ -110,7 +110,7 @@ def locate(array: Array) -> Place | None:
         if type(owner) is _Borrowed:
             value = owner.value
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    if owner is None or type(owner) in (bytes, bytearray):
+    if owner is None or type(owner) in (bytes, bytearray, core.ReadOnly):
         return None
     address = layout.address_of(array)
     # A tensor, an Arrow buffer or a DLPack capsule hides its owner, so the address has to tell.

@@ -61,9 +61,14 @@ def _command_of(pid: int) -> str:
 
 
 def _row(value: "Info") -> tuple[str, ...]:
+    kind, shape, *rest = _kind_cells(value.type, value.shape, value.dtype, value.device, value.nbytes)
+    if value.length is not None:
+        shape = f"{value.length} entries" + f", {value.evicted} evicted" * bool(value.evicted)
     return (
         value.name or "",
-        *_kind_cells(value.type, value.shape, value.dtype, value.device, value.nbytes),
+        kind,
+        shape,
+        *rest,
         _keep(value),
         _age(int(time.time() - value.created.timestamp())),
         str(len(value.holders)),
@@ -73,17 +78,19 @@ def _row(value: "Info") -> tuple[str, ...]:
 def _unnamed(values: "list[Info]") -> list[str]:
     from shmarray._client import store, unnamed
 
-    shares, lines = unnamed.survey(store.current(), {value.name: value.id for value in values}), []
-    for label, in_transit, verb in (("unnamed", False, "held"), ("in transit", True, "sent")):
-        if group := [share for share in shares if share.in_transit == in_transit]:
-            by_pid: collections.Counter[int] = collections.Counter()
-            for share in group:
-                by_pid.update(dict.fromkeys(share.pids, share.nbytes))
-            pids = ", ".join(str(pid) for pid, _ in by_pid.most_common(4)) + ", ..." * (len(by_pid) > 4)
-            total = (
-                f"{sizes.show(sum(share.nbytes for share in group))} in {len(group)} segment{'s' * (len(group) > 1)}"
-            )
-            lines.append(f"{label}: {total}" + f", {verb} by pid {pids}" * bool(pids))
+    groups = collections.defaultdict(list)
+    for share in unnamed.survey(store.current(), {value.name: value.id for value in values}):
+        groups[share.in_transit, share.former_name or ""].append(share)
+    lines = []
+    for (in_transit, former), group in sorted(groups.items()):
+        label, verb = ("in transit", "sent") if in_transit else ("unnamed", "held")
+        label += f", formerly {former!r}" * bool(former)
+        by_pid: collections.Counter[int] = collections.Counter()
+        for share in group:
+            by_pid.update(dict.fromkeys(share.pids, share.nbytes))
+        pids = ", ".join(str(pid) for pid, _ in by_pid.most_common(4)) + ", ..." * (len(by_pid) > 4)
+        total = f"{sizes.show(sum(share.nbytes for share in group))} in {len(group)} segment{'s' * (len(group) > 1)}"
+        lines.append(f"{label}: {total}" + f", {verb} by pid {pids}" * bool(pids))
     return lines
 
 

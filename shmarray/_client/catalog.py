@@ -27,6 +27,7 @@ class Record(NamedTuple):
     # How /proc/*/maps spells its file, if it has a holder.
     held_as: bytes | None
     is_in_store: bool = True
+    former_name: str | None = None
 
 
 class Usage(NamedTuple):
@@ -97,7 +98,9 @@ def _record(store: Store, directory: Directory, segment: str, file: core.Handle)
         footer, descriptor = trailer.read(file.fileno(), os.fstat(file.fileno()).st_size)
         held_as = procfs.file_identity(file.fileno()) if refcount.has_holder(file.fileno()) else None
     name = footer.name if footer.name and directory.resolve(footer.name) == segment else None
-    return Record(store, segment, name, footer.keep if name else 0.0, descriptor, held_as)
+    return Record(
+        store, segment, name, footer.keep if name else 0.0, descriptor, held_as, True, None if name else footer.name
+    )
 
 
 def live_id(store: Store, name: str) -> str | None:
@@ -143,7 +146,7 @@ def find_record(store: Store, name: str) -> Record | None:
     if found is None or store.directory is None:
         return None
     try:
-        return _record(store, store.directory, *found)._replace(name=name)
+        return _record(store, store.directory, *found)._replace(name=name, former_name=None)
     except FormatError as error:
         raise FormatError(f"cannot read {name!r}: {error}") from None
 
@@ -186,6 +189,15 @@ def grown_bytes(store: Store, segment: str) -> int:
         return 0
     with file:
         return trailer.charge(file.fileno())
+
+
+def table_counts(store: Store, segment: str) -> tuple[int, int, int]:
+    """Of a dict: its entries, their bytes, and how many have been evicted."""
+    file = None if store.directory is None else open_live(store, store.directory, segment)
+    if file is None:
+        return 0, 0, 0
+    with file:
+        return core.table_counts(os.pread(file.fileno(), core.TABLE_COUNTS_SIZE, 0))
 
 
 def require_free(store: Store, name: str) -> None:

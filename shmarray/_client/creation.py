@@ -40,9 +40,9 @@ def add_hold(store: Store, segment: str, hold: holds.Hold) -> str:
     return _link(store, hold.entry(segment))
 
 
-def adopt(owner: Mapping, part: Mapping) -> str:
+def adopt(owner: Mapping, part: Mapping, kind: str | None = None) -> str:
     """Have a segment that `adopts` hold another."""
-    return _link(owner.store, f"{holds.Folder(folder_for(part)).entry(owner.id)}/{part.id}")
+    return _link(owner.store, f"{holds.Folder(kind or folder_for(part)).entry(owner.id)}/{part.id}")
 
 
 def folder_for(part: Mapping) -> str:

@@ -17,6 +17,8 @@ class Share(NamedTuple):
     # If true, only a reference that has yet to be received keeps it, and `pids` has its sender.
     in_transit: bool
     pids: tuple[int, ...]
+    # Its own, or that of a value which it is a part of.
+    former_name: str | None
 
 
 def survey(store: Store, known: Mapping[str | None, str]) -> list[Share]:
@@ -44,16 +46,24 @@ def survey(store: Store, known: Mapping[str | None, str]) -> list[Share]:
         segment: hold.senders[0][0] for segment, hold in links if isinstance(hold, holds.Ticket) and hold.senders
     }
     senders |= {part: senders[whole] for part, whole in parts if whole in senders}
-    found = {}
+    found, former = {}, {}
     for segment in segments - accounted:
         if (file := catalog.open_live(store, directory, segment)) is not None:
             with file:
                 found[segment] = _size(file.fileno()), procfs.file_identity(file.fileno())
+                footer = trailer.read_footer(file.fileno(), os.fstat(file.fileno()).st_size)
+            if footer and footer.name:
+                former[segment] = footer.name
+    pending = list(former)
+    while pending:
+        for part in parts_of.pop(whole := pending.pop(), []):
+            former.setdefault(part, former[whole])
+            pending.append(part)
     holders = procfs.mappers(identity for _, identity in found.values())
     return [
-        Share(size, True, (senders[segment],))
+        Share(size, True, (senders[segment],), former.get(segment))
         if segment in senders and not holders[identity]
-        else Share(size, False, tuple(holders[identity]))
+        else Share(size, False, tuple(holders[identity]), former.get(segment))
         for segment, (size, identity) in found.items()
     ]
 

@@ -2,11 +2,15 @@
 
 import sys
 import time
+from typing import TYPE_CHECKING, Any
 
 from shmarray._client import Mapping, Store, attachment, catalog, locks, mapping as mappings
 from shmarray._core import core
 from shmarray._errors import NotFoundError, WaitTimeoutError
 from shmarray._store.directory import name_path
+
+if TYPE_CHECKING:
+    import asyncio
 
 _MOST_REMEMBERED = 1024
 # Enough for another task to start the daemon.
@@ -95,6 +99,7 @@ class TaskLock:
     def __init__(self, lock: object) -> None:
         assert isinstance(lock, ValueLock)
         self._lock = lock
+        self._work: asyncio.Future[Any] | None = None
 
     async def __aenter__(self) -> None:
         import asyncio
@@ -126,8 +131,16 @@ class TaskLock:
                 return lock.fresh_keys()
             return await async_connection.in_thread(lock.fresh_keys)
 
+    def keep_until(self, work: "asyncio.Future[Any]") -> None:
+        """Work that goes on after the task has been cancelled."""
+        self._work = work
+
     async def __aexit__(self, *_: object) -> None:
-        _leave(self._turns)
+        work, self._work, turns = self._work, None, self._turns
+        if work is None or work.done():
+            return _leave(turns)
+        # Nobody else will look at its error.
+        work.add_done_callback(lambda done: (_leave(turns), done.cancelled() or done.exception()))  # type: ignore[func-returns-value]
 
 
 def _leave(turns: list[core.Turn]) -> None:

@@ -34,9 +34,12 @@ class Container:
         """The state to store, if only the arrays that pass `can_refer` may stay where they are."""
         return self._state
 
-    @abc.abstractmethod
     def _reduce_values(self) -> Any:
         """A reduction of the base class that refers to no shared memory."""
+        raise TypeError(
+            f"a {type(self).__name__} cannot be copied or written to a file. Send it through multiprocessing or in "
+            "a stream, attach it by name, or pickle `shmarray.ref` of it"
+        )
 
     def _publish(self, state: Any, naming: Naming) -> None:
         """The end of each constructor."""

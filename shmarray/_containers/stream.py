@@ -9,11 +9,10 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, Generic, Literal, TypeVar
 
 from shmarray._api import arguments
-from shmarray._arrays import Array, ShapeLike, dtypes, layout, places
-from shmarray._client import attachment, store as stores
+from shmarray._arrays import Array, ShapeLike, dtypes, layout, live
+from shmarray._client import store as stores
 from shmarray._client.creation import Naming
 from shmarray._containers.container import Container
-from shmarray._pickling import values
 from shmarray._transport import channel, ring
 from shmarray._transport.errors import ShutDownError
 
@@ -49,24 +48,15 @@ class Stream(Container, abstract=True):
             raise ValueError(f"when_full must be 'wait' or 'drop', not {when_full!r}")
         # As in `multiprocessing`, a negative size is no limit.
         rules = ring.Rules(is_topic, max(operator.index(maxsize), 0), when_full == "drop")
-        self._publish((values.rebuild(ring.create(stores.current(), rules)), *rules), naming)
+        self._publish((live.header_of(ring.create(stores.current(), rules)), *rules), naming)
 
     def _load(self, state: tuple[Array, bool, int, bool]) -> None:
-        if (place := places.locate(state[0])) is None or not place.memory.descriptor.adopts:
-            raise TypeError("a Queue or a Topic cannot be copied; send it, or attach it by name")
-        # Writable whatever the mode, since reading a message changes the ring.
-        mapping = attachment.on_host.by_id(place.memory.store, place.memory.id, "r+", through_hold=True)
+        mapping = live.mapping_of(state[0], type(self).__name__)
         if mapping.descriptor.grows:
             from shmarray._transport import first_layout
 
             mapping = first_layout.successor(mapping, ring.Rules(*state[1:]))
         self._channel = channel.over(mapping)
-
-    def _reduce_values(self) -> Any:
-        raise TypeError(
-            f"a {type(self).__name__} cannot be copied or written to a file. Send it through multiprocessing or in "
-            "another stream, attach it by name, or pickle `shmarray.ref` of it"
-        )
 
     def loan(self, shape: ShapeLike, dtype: object = float) -> Array:
         """Return an array to fill in place. Sending it, alone or inside an object, copies nothing.

@@ -1,12 +1,15 @@
 # A bell is a word of shared memory on which threads sleep until somebody has changed what they wait for.
 #
-# Its lowest bit says that somebody may be asleep, so a ring that nobody waits for costs no system call. One call clears
-# that bit and wakes every sleeper. So no sleeper depends on another, and a killed ringer loses only its own ring.
+# One bit says that somebody may be asleep, so a ring that nobody waits for costs no system call. One call clears that
+# bit and wakes every sleeper. So no sleeper depends on another, and a killed ringer loses only its own ring. The lowest
+# bit is a flag, which is raised in the same way.
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
 cdef enum:
+    FLAG = 1
+    SLEEPER = 2
     LOOKS_BEFORE_YIELDING = 16
     MOST_DOUBLINGS = 7
 
@@ -43,8 +46,8 @@ cdef bint spin(Spinner *spinner, uint64_t *word, uint64_t seen, int shift) noexc
 
 
 cdef inline void ring_bell(uint64_t *bell) noexcept nogil:
-    if load(bell) & 1:
-        futex_add_and_wake(low_half(bell))
+    if load(bell) & SLEEPER:
+        futex_add_and_wake(low_half(bell), SLEEPER)
         step()
 
 
@@ -60,11 +63,24 @@ cdef class Bell:
         return <uint32_t>load(self.word)
 
     def listen(self):
-        return <uint32_t>(fetch_or(self.word, 1) | 1)
+        return <uint32_t>(fetch_or(self.word, SLEEPER) | SLEEPER)
 
     def ring(self):
         sequential_fence()
         ring_bell(self.word)
+
+    def flag(self):
+        cdef uint64_t word = load(self.word)
+        return word >> 32 << 1 | word & FLAG
+
+    def raise_flag(self):
+        checked(futex_or_and_wake(low_half(self.word), FLAG))
+
+    def lower_flag(self):
+        cdef uint64_t word = load(self.word)
+        # Both halves change, so that a sleeper who has yet to look still finds that it was raised.
+        while word & FLAG and not compare_and_swap(self.word, word, word - FLAG + 2 * SLEEPER + (<uint64_t>1 << 32)):
+            word = load(self.word)
 
     def sleep(self, uint32_t seen, double seconds=INFINITY):
         cdef long result

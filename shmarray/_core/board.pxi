@@ -4,9 +4,8 @@
 # the lock. Nobody writes to the place of a live process, except to say that it is awaited. So there is no inner lock,
 # and a stopped process holds up only those who are behind it.
 #
-# A place names its process by a random token, and the process keeps a lock on that byte of the file. So the kernel says
-# who lives, and anybody may clear the place of one who does not. A mapping that no child inherits keeps that lock. It
-# therefore lasts even if the program closes its descriptors, and a free lock needs no system call.
+# A place names its process by the token of its presence. So the kernel says who lives, anybody may clear the place of
+# one who does not, and a free lock needs no system call.
 #
 # Keys are spread over columns. A column's word has its last ticket and, in the low bits, how many rows are in use.
 
@@ -53,38 +52,25 @@ BOARD_LAYOUT, LARGEST_BOARD, MOST_PLACES = LAYOUT, sizeof(Layout), MOST_ROWS
 
 
 @cython.final
-@cython.no_gc
-cdef class Board:
-    cdef Handle file
+cdef class Board(Presence):
     cdef Mapping mapping
     cdef Layout *shared
     cdef bytes path
     cdef readonly tuple identity
-    cdef readonly uint64_t token
-    cdef uint64_t generation
-    cdef object __weakref__
-    cdef void *sign_of_life
     cdef off_t file_size
     # The bytes that are known to exist, so that a damaged count of rows cannot lead to a bus error.
     cdef uint64_t size
 
-    def __cinit__(self, bytes path not None, Handle file not None, Handle memory not None, uint64_t token):
+    def __cinit__(self, Handle file, uint64_t token, bytes path not None, Handle memory not None):
         cdef struct_stat status
         checked(fstat(file.fileno(), &status))
         self.file_size, self.identity = status.st_size, (status.st_dev, status.st_ino)
         checked(fstat(memory.fileno(), &status))
-        self.path, self.file, self.token, self.generation, self.size = path, file, token, generation, status.st_size
+        self.path, self.size = path, status.st_size
         self.mapping = Mapping(memory.fileno(), sizeof(Layout), "r+")
         self.shared = <Layout *>self.mapping.data
         if self.size < self.end_of(FEW_ROWS) or load(&self.shared.layout) != LAYOUT:
             raise FormatError("the store's board of locks is damaged, or is of a later release")
-        try_lock(file.fileno(), F_RDLCK, token)
-        self.sign_of_life = map_file(NULL, PAGE, file.fileno(), True)
-        checked(mman.madvise(self.sign_of_life, PAGE, mman.MADV_DONTFORK))
-
-    def __dealloc__(self):
-        if self.sign_of_life and self.generation == generation:
-            mman.munmap(self.sign_of_life, PAGE)
 
     cdef uint64_t end_of(self, uint64_t rows) noexcept:
         return <char *>self.shared.rows[rows] - <char *>self.shared
@@ -156,7 +142,7 @@ cdef class Board:
     cdef bint is_in_use(self, Place *place) except -1:
         """If its process has ended, this clears it."""
         cdef uint64_t token = load(&place.token)
-        if token == self.token or 0 < <int64_t>token and probe(self.file.fileno(), token) != F_UNLCK:
+        if self.is_alive(token):
             return True
         if (token or load(&place.ticket)) and compare_and_swap(&place.token, token, self.token):
             step()

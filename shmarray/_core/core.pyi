@@ -96,6 +96,10 @@ class Bell:
     def listen(self) -> int:
         """Returns the count, which the next ring changes."""
     def ring(self) -> None: ...
+    def flag(self) -> int:
+        """It is odd while the flag is raised, and has another value after each change."""
+    def raise_flag(self) -> None: ...
+    def lower_flag(self) -> None: ...
     def sleep(self, seen: int, seconds: float = ...) -> None:
         """Return at once unless the count is still `seen`. It may also return early."""
 
@@ -126,6 +130,17 @@ def is_open_only_here(fd: int) -> bool:
 def retire_if_dead(directory: int, segment: str) -> int | None:
     """For the daemon. None unless it was small and dead. Its size if it is now in spares/, and 0 if it is gone."""
 
+# presence.pxi
+
+@disjoint_base
+class Presence:
+    def __new__(cls, file: Handle, token: int) -> Self: ...
+    @property
+    def token(self) -> int: ...
+    def is_ours(self) -> bool:
+        """False if the program has forked or closed the file. It then cannot tell who lives."""
+    def is_alive(self, token: int) -> bool: ...
+
 # board.pxi
 
 BOARD_LAYOUT: int
@@ -133,14 +148,12 @@ LARGEST_BOARD: int
 MOST_PLACES: int
 
 @final
-class Board:
+class Board(Presence):
     """`file` has the locks that show who lives. `memory` is another open file, which a forked child's mapping keeps."""
 
-    def __new__(cls, path: bytes, file: Handle, memory: Handle, token: int) -> Self: ...
+    def __new__(cls, file: Handle, token: int, path: bytes, memory: Handle) -> Self: ...
     @property
     def identity(self) -> tuple[int, int]: ...
-    @property
-    def token(self) -> int: ...
     def is_usable(self) -> bool:
         """False once it is closed or deleted, or this process has forked or closed its descriptors."""
     def sweep(self) -> int:
@@ -268,6 +281,13 @@ def lease_first_free(slots: tuple[Slot, ...], least: int, most: int) -> Lease | 
     """Of those whose capacity is in that range."""
 
 @final
+class ReadOnly:
+    """The base of a small array that was received read-only, over private bytes."""
+
+    def __new__(cls, data: Buffer) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
 class Lease:
     """One user of a slot, until it is dropped. It is the base of arrays over the slot's bytes."""
 
@@ -361,6 +381,78 @@ class Reader:
         """
     def claim(self, number: int) -> bool:
         """False if it has been taken or dropped meanwhile."""
+
+# entries.pxi
+
+# The numbers of those that a table's subclass makes.
+ENTRY_KINDS: dict[str, int]
+
+def keyed_hash(first: int, second: int, data: bytes) -> int: ...
+
+# table.pxi
+
+TABLE_SIZE: int
+TABLE_COUNTS_SIZE: int
+
+def table_counts(start: bytes) -> tuple[int, int, int]:
+    """As `counts`, from the first bytes of its segment. It leaves out a write that is under way."""
+
+@disjoint_base
+class TableReader:
+    """`_containers/dict_table.py` has the subclass that gives the methods which this one and `Table` call."""
+
+    @property
+    def mapping(self) -> Any: ...
+    @property
+    def max_bytes(self) -> int:
+        """0 is no limit."""
+    def get(self, key: object, default: object) -> Any: ...
+    def has(self, key: object) -> bool: ...
+    def scan(self, low: int) -> tuple[list[Any], int | None]:
+        """The keys in a short range of hashes, and where the next range begins. The first begins at 0."""
+    def counts(self) -> tuple[int, int, int]:
+        """Its entries, their bytes, and how many have been evicted."""
+
+@disjoint_base
+class Table(TableReader):
+    """Without `returns`, a method gives None for the value, which it then need not read."""
+
+    def __new__(cls, mapping: Mapping, segment: str, lock: Lock) -> Self: ...
+    @staticmethod
+    def lay_out(mapping: Mapping, max_bytes: int, first: int, second: int) -> None:
+        """In zeroed memory. The last two are the secret of its hash."""
+    @property
+    def largest_in_log(self) -> int:
+        """A larger value needs a segment of its own."""
+    def put(self, key: object, value: object, keeps_old: bool, returns: bool) -> Any: ...
+    def update(self, items: Iterable[tuple[Any, Any]]) -> None: ...
+    def pop(self, key: object, default: object, returns: bool) -> Any: ...
+    def pop_oldest(self, returns: bool) -> tuple[Any, Any] | None: ...
+
+# atomics.pxi
+
+def atomic(operation: int, array: Any, index: Any, value: Any, expected: Any) -> Any:
+    """The operations count from 0: load, store, add, exchange, and compare and exchange."""
+
+def add_at(array: Any, rows: Any, offsets: Any, values: Any) -> None:
+    """The caller has checked `rows`. `offsets` are those of a row's elements, and `values` the bytes of all."""
+
+# permits.pxi
+
+@disjoint_base
+class Permits:
+    """A subclass gives `presence`, and `wait`, which returns what is left of the timeout or something false."""
+
+    def __new__(cls, mapping: Mapping, count: int) -> Self: ...
+    @property
+    def count(self) -> int: ...
+    def try_acquire(self) -> bool: ...
+    def acquire(self, block: bool = True, timeout: float | None = None) -> bool: ...
+    def release(self) -> None: ...
+    def __enter__(self) -> bool: ...
+    def __exit__(self, *error: object) -> None: ...
+    def count_free(self, presence: Presence | None) -> int:
+        """With a presence, it first takes back the permits of the dead."""
 
 # rows.pxi
 

@@ -3,15 +3,17 @@
 
 cimport cython
 from cpython.buffer cimport (
-    PyBUF_ND, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release,
-    PyObject_GetBuffer
+    PyBUF_ND, PyBUF_RECORDS_RO, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_IsContiguous,
+    PyBuffer_Release, PyObject_GetBuffer
 )
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_SetFromErrnoWithFilenameObject
+from cpython.float cimport PyFloat_AsDouble
+from cpython.number cimport PyNumber_AsSsize_t, PyNumber_Index
 from libc.errno cimport EACCES, EAGAIN, EBADF, EEXIST, EINTR, ENOENT, ETIMEDOUT, errno
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport snprintf
 from libc.string cimport memchr, memcmp, memcpy, memset, strcmp
 from posix cimport mman, unistd
@@ -36,6 +38,8 @@ cdef extern from "system.h" nogil:
     uint64_t fetch_add(uint64_t *, uint64_t)
     uint64_t fetch_or(uint64_t *, uint64_t)
     bint compare_and_swap(uint64_t *, uint64_t expected, uint64_t)
+    uint32_t load_32(uint32_t *)
+    bint compare_and_swap_32(uint32_t *, uint32_t expected, uint32_t)
     void acquire_release_fence()
     void sequential_fence()
     void relax()
@@ -45,7 +49,8 @@ cdef extern from "system.h" nogil:
     uint32_t *low_half(uint64_t *)
     long futex_wait(uint32_t *, uint32_t seen, double seconds)
     long futex_wake(uint32_t *)
-    long futex_add_and_wake(uint32_t *)
+    long futex_add_and_wake(uint32_t *, int)
+    long futex_or_and_wake(uint32_t *, int)
     ssize_t send_packet(int, void *, size_t, int enclosed)
     ssize_t receive_packet(int, void *, size_t, int *enclosed, int *count)
 
@@ -70,10 +75,16 @@ include "byte_locks.pxi"
 include "mappings.pxi"
 include "bells.pxi"
 include "segments.pxi"
+include "holds.pxi"
+include "presence.pxi"
 include "board.pxi"
 include "turns.pxi"
 include "access.pxi"
 include "leases.pxi"
 include "ring.pxi"
+include "entries.pxi"
+include "table.pxi"
+include "atomics.pxi"
+include "permits.pxi"
 include "rows.pxi"
 include "weak_table.pxi"

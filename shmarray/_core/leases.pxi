@@ -53,6 +53,22 @@ def lease_first_free(tuple slots not None, Py_ssize_t least, Py_ssize_t most):
 
 @cython.final
 @cython.no_gc
+@cython.freelist(8)
+cdef class ReadOnly:
+    cdef Py_buffer view
+
+    def __cinit__(self, data):
+        PyObject_GetBuffer(data, &self.view, PyBUF_SIMPLE)
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.view.buf, self.view.len, True, flags)
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.view)
+
+
+@cython.final
+@cython.no_gc
 cdef class Lease:
     cdef readonly Slot slot
     cdef readonly Mapping base

@@ -11,11 +11,6 @@
 # A reader copies a record, and then claims it by raising its cursor. The copy is good if that works. A record has
 # *passed* once no reader can claim it, so a writer drops the oldest just by adding one. Anybody then removes its holds.
 
-cdef extern from "<unistd.h>" nogil:
-    int linkat(int, const char *, int, const char *, int)
-    int mkdirat(int, const char *, int)
-    int fchmodat(int, const char *, int, int)
-
 cdef enum:
     RING_LAYOUT = 2
     READERS = 256
@@ -26,8 +21,6 @@ cdef enum:
     SHUT = 2
     ONE_ATTEMPT = 4
     NUMBER_SHIFT = 14
-    # A letter for its folder, and an id.
-    HOLD_LENGTH = 1 + ID_LENGTH
 
 cdef uint64_t FIRST_KEY = 1 << NUMBER_SHIFT, NO_DATA = <uint64_t>-1
 # For a writer that seems stuck. It doubles with each attempt, so that a slow one gets through in the end.
@@ -300,7 +293,7 @@ cdef class Ring:
                     self.add_holds(fd, holds, record.key)
                 if compare_and_swap(&self.head.tail, record.key | WRITING, number + 1 << NUMBER_SHIFT):
                     break
-                self.remove_holds(fd, holds, record.holds_size, record.key, True)
+                remove_holds(fd, self.segment, holds, record.holds_size, record.key, True)
         step()
         ring_bell(&self.head.message_bell)
         if self.drops or self.is_topic:
@@ -330,7 +323,7 @@ cdef class Ring:
             if compare_and_swap(&self.head.tail, seen, chunk.key | WRITING):
                 break
         step()
-        if len(hold) != HOLD_LENGTH or self.link(fd, hold, chunk.key):
+        if len(hold) != HOLD_LENGTH or add_hold(fd, self.segment, hold, chunk.key):
             compare_and_swap(&self.head.tail, chunk.key | WRITING, chunk.key | WRITING if stuck else seen)
             checked(-1)
         raise_to(&self.head.current, chunk.key)
@@ -342,32 +335,6 @@ cdef class Ring:
 
     # Holds.
 
-    cdef size_t spell_hold(self, Path path, const char *hold, uint64_t key) noexcept:
-        """Returns the length of its folder's path."""
-        cdef const char *kind = b"chunks" if hold[0] == b"c" else b"branches" if hold[0] == b"b" else b"leaves"
-        cdef size_t length = snprintf(path, LONGEST_PATH, "holds/%.32s.%s", <char *>self.segment, kind)
-        snprintf(path + length, LONGEST_PATH - length, "/%.32s.%llx", hold + 1, <unsigned long long>key)
-        return length
-
-    cdef int link(self, int directory, const char *hold, uint64_t key) noexcept:
-        cdef Path source, target
-        snprintf(source, LONGEST_PATH, "segments/%.32s", hold + 1)
-        cdef size_t length = self.spell_hold(target, hold, key)
-        cdef int failed = linkat(directory, source, directory, target, 0)
-        if failed and errno == ENOENT:
-            target[length] = 0
-            if mkdirat(directory, target, 0o700) and errno != EEXIST:
-                return -1
-            # Whatever the program's umask is.
-            fchmodat(directory, target, 0o700, 0)
-            step()
-            target[length] = b"/"
-            failed = linkat(directory, source, directory, target, 0)
-        if failed and errno != EEXIST:
-            return -1
-        step()
-        return 0
-
     cdef int add_holds(self, int directory, bytes holds, uint64_t key) except -1:
         """If that fails, the attempt is undone."""
         cdef Py_ssize_t offset
@@ -375,31 +342,13 @@ cdef class Ring:
             raise_to(&self.head.released, key >> NUMBER_SHIFT)
         raise_to(&self.head.held_until, (key >> NUMBER_SHIFT) + 1)
         for offset in range(0, len(holds) - HOLD_LENGTH + 1, HOLD_LENGTH):
-            if self.link(directory, <char *>holds + offset, key):
+            if add_hold(directory, self.segment, <char *>holds + offset, key):
                 try:
                     checked(-1)
                 finally:
-                    self.remove_holds(directory, holds, offset, key, True)
+                    remove_holds(directory, self.segment, holds, offset, key, True)
                     compare_and_swap(&self.head.tail, key | WRITING, key)
         return 0
-
-    cdef void remove_holds(self, int directory, const char *holds, size_t size, uint64_t key, bint are_mapped) noexcept:
-        """The daemon looks at a segment when it is closed, so one that this process has not mapped is opened."""
-        cdef Path path
-        cdef char[HOLD_LENGTH] hold
-        cdef size_t index
-        cdef int fd
-        for index in range(size // HOLD_LENGTH):
-            memcpy(hold, holds + index * HOLD_LENGTH, HOLD_LENGTH)
-            if not is_id(hold + 1, ID_LENGTH):
-                continue
-            snprintf(path, LONGEST_PATH, "segments/%.32s", hold + 1)
-            fd = -1 if are_mapped else openat(directory, path, O_RDWR | O_CLOEXEC)
-            self.spell_hold(path, hold, key)
-            unlinkat(directory, path, 0)
-            step()
-            if fd >= 0:
-                unistd.close(fd)
 
     cdef inline bint has_record(self, Chunk chunk, uint64_t number) noexcept:
         """One that has been added."""
@@ -413,6 +362,7 @@ cdef class Ring:
         cdef char *holds
         cdef Chunk chunk
         cdef Handle directory = None
+        cdef int fd
         try:
             while (number := load(&self.head.released)) < load(&self.head.held_until) and number < self.passed():
                 with cython.critical_section(self):
@@ -423,7 +373,8 @@ cdef class Ring:
                     self.releasing = None if number + 1 == chunk.stop else chunk
                 if (holds := chunk.find(number, &record)) != NULL and record.holds_size:
                     directory = directory or <Handle?>self.directory()
-                    self.remove_holds(directory.fileno(), holds, record.holds_size, record.key, number == mapped)
+                    fd = directory.fileno()
+                    remove_holds(fd, self.segment, holds, record.holds_size, record.key, number == mapped)
                 compare_and_swap(&self.head.released, number, number + 1)
                 step()
         # The caller has added or taken its message, and must not fail now. The next one tries again.

@@ -33,6 +33,12 @@ static inline int compare_and_swap(uint64_t *address, uint64_t expected, uint64_
         WORD(address), &expected, value, memory_order_seq_cst, memory_order_seq_cst);
 }
 
+#define load_32(address) atomic_load_explicit((_Atomic uint32_t *)(address), memory_order_seq_cst)
+
+static inline int compare_and_swap_32(uint32_t *address, uint32_t expected, uint32_t value) {
+    return atomic_compare_exchange_strong((_Atomic uint32_t *)address, &expected, value);
+}
+
 static inline void relax(void) {
 #if defined(__x86_64__)
     __asm__ volatile("pause");
@@ -67,10 +73,12 @@ static inline long futex_wait(uint32_t *word, uint32_t seen, double seconds) {
 
 static inline long futex_wake(uint32_t *word) { return syscall(SYS_futex, word, 1, INT_MAX); }
 
-/* FUTEX_WAKE_OP with FUTEX_OP_ADD, so that no kill can come between the two. */
-static inline long futex_add_and_wake(uint32_t *word) {
-    return syscall(SYS_futex, word, 5, INT_MAX, NULL, word, 1 << 28 | 1 << 12);
+/* FUTEX_WAKE_OP, so that no kill can come between the change and the wake. */
+static inline long futex_change_and_wake(uint32_t *word, int operation, int operand) {
+    return syscall(SYS_futex, word, 5, INT_MAX, NULL, word, operation << 28 | operand << 12);
 }
+#define futex_add_and_wake(word, operand) futex_change_and_wake(word, 1, operand)
+#define futex_or_and_wake(word, operand) futex_change_and_wake(word, 2, operand)
 
 enum { MOST_ENCLOSED = 4 };
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pickle
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,17 @@ def array_of(obj: object, argument: str) -> Array:
     if (array := ADAPTERS[type(obj)].array_of(obj)) is None:
         raise TypeError(f"{argument} must be a NumPy array, a CuPy array or a tensor, not {type(obj).__name__}")
     return array
+
+
+def plain_host_array(obj: Any) -> Array:
+    """Over the memory of an array or a tensor that is nothing but its elements."""
+    if type(obj) is np.ndarray:
+        return obj
+    if type(obj) is np.memmap:
+        return np.asarray(obj)
+    if is_tensor(obj) and obj.is_cpu:
+        return array_of(obj, "it")
+    raise TypeError(f"it must be a plain NumPy array or a tensor on the host, not {type(obj).__name__}")
 
 
 def is_tensor(obj: object) -> bool:
@@ -120,6 +132,10 @@ class _Container(Adapter):
     """For our containers, whose `_reduce_shared` pickles by reference and whose `__reduce__` pickles by value."""
 
     can_move_to_gpu = False
+
+    def keys(self, obj: Any) -> Iterable[Any] | None:
+        """Those of a `Dict` change, so none are stored."""
+        return () if isinstance(obj, Mapping) else None
 
     def take_apart(self, obj: Any, options: Options) -> Any:
         return obj._reduce_shared(options.can_refer) if options.may_refer else NotImplemented

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from shmarray._arrays import Array, OnGpu, dtypes, layout
+from shmarray._arrays import Array, OnGpu, copying, dtypes, layout
 from shmarray._arrays.table import Table
-from shmarray._client import Mode
+from shmarray._client import Mapping, Mode, Store
 from shmarray._errors import CudaError
 from shmarray._interop import adapters
 from shmarray._os.memory import round_up
 from shmarray._pickling import moved, packing
-from shmarray._store.descriptor import ARRAY, ArrayEntry
+from shmarray._store.descriptor import ARRAY, ArrayEntry, Descriptor
 
 _LENGTH = struct.Struct("<I")
 
@@ -42,29 +42,30 @@ class MessageHeader(Header):
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(MessageHeader).decode
-_ONE_ARRAY = encode([ARRAY, [None], None])[:-2]
+_decode_plain = msgspec.msgpack.Decoder(dict[str, tuple[int, ...]]).decode
+_MAP_OF_ONE = 0x81
 
 
 def head_if_plain(array: Array) -> bytes | None:
-    """For an array of NumPy's own numbers in C order, whose bytes are then the record's as they are."""
+    """For an array of NumPy's own numbers in C order, whose bytes are the record's as they are: {dtype: shape}."""
     dtype = array.dtype
     return _plain_head(dtype.char, array.shape) if dtype.isbuiltin == 1 and array.flags.c_contiguous else None
 
 
 @functools.lru_cache(maxsize=256)
 def _plain_head(char: str, shape: tuple[int, ...]) -> bytes | None:
-    return None if (entry := layout.plain_entry(char, shape)) is None else encode(Header(ARRAY, [entry], None))
+    return None if (entry := layout.plain_entry(char, shape)) is None else encode({entry.dtype: shape})
 
 
 def plain_layout(head: bytes) -> tuple[tuple[int, ...], dtypes.DType] | None:
     """The shape and the dtype, if `head_if_plain` has made it."""
-    return _plain_layout(head) if head.startswith(_ONE_ARRAY) else None
+    return layout_of_plain(head) if head[0] == _MAP_OF_ONE else None
 
 
 @functools.lru_cache(maxsize=256)
-def _plain_layout(head: bytes) -> tuple[tuple[int, ...], dtypes.DType] | None:
-    dtype = dtypes.decode((entry := decode(head).entries[0]).dtype)
-    return (entry.shape, dtype) if _plain_head(dtype.char, entry.shape) == head else None
+def layout_of_plain(head: bytes) -> tuple[tuple[int, ...], dtypes.DType]:
+    spelling, shape = _decode_plain(head).popitem()
+    return shape, dtypes.decode(spelling)
 
 
 class Record:
@@ -76,7 +77,7 @@ class Record:
             if type(leaf) is OnGpu:
                 raise CudaError("the arrays of a container's items must be on the host; copy them there first")
             table.add(leaf)
-        self._arrays = list(zip(packed.leaves, table.entries, strict=True))
+        self._table, self._arrays = table, list(zip(packed.leaves, table.entries, strict=True))
         header = encode(Header(packed.type, table.entries, packed.pickle))
         self._head = _LENGTH.pack(len(header)) + header
         self._start = round_up(len(self._head), packing.ALIGNMENT)
@@ -88,13 +89,24 @@ class Record:
             if leaf.size:
                 np.ndarray(entry.shape, leaf.dtype, target, self._start + entry.offset, entry.strides)[...] = leaf
 
+    def store(self, store: Store, descriptor: Descriptor) -> Mapping:
+        """As a segment of its own, whose large arrays are copied while its pages are committed."""
+        table, start = Table(), self._start
+        table.add_bytes(np.frombuffer(self._head, np.uint8), len(self._head))
+        table.pieces += [piece._replace(offset=start + piece.offset) for piece in self._table.pieces]
+        mapping: Any = table.allocate(store, descriptor).mapping
+        for index, leaf in self._table.copies.items():
+            entry = self._table.entries[index]
+            copying.copy(np.ndarray(entry.shape, leaf.dtype, mapping, start + entry.offset, entry.strides), leaf)
+        return mapping  # type: ignore[no-any-return]
 
-def read(source: Array) -> Any:
-    """The object, with its arrays as views of `source`."""
+
+def read(source: Array, *, copies_tensors: bool = True) -> Any:
+    """The object, with its arrays as views of `source`. If that is read-only, a write to a tensor shows in no other."""
     end = _LENGTH.size + _LENGTH.unpack_from(source.data)[0]
     header, start = decode(source.data[_LENGTH.size : end]), round_up(end, packing.ALIGNMENT)
     leaves = [np.ndarray(e.shape, dtypes.decode(e.dtype), source, start + e.offset, e.strides) for e in header.entries]
-    return packing.unpack(header.type, leaves, header.pickle, immutable=not source.flags.writeable)
+    return packing.unpack(header.type, leaves, header.pickle, immutable=copies_tensors and not source.flags.writeable)
 
 
 class Found(NamedTuple):

@@ -26,7 +26,7 @@ def adopt(store_path: str, file: core.Handle, memory: core.Handle) -> core.Board
         status = os.fstat(file.fileno())
         earlier = [board for board in boards.values() if board.identity == (status.st_dev, status.st_ino)]
         token = earlier[0].token if earlier else 1 + int.from_bytes(os.urandom(8), "little") // 4
-        board = core.Board(path, file, memory, token)
+        board = core.Board(file, token, path, memory)
         boards[id(board)] = board
     return board
 

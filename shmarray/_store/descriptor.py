@@ -59,6 +59,8 @@ class Descriptor(msgspec.Struct, omit_defaults=True, gc=False):
     grows: bool = False
     # Those of `refers` that grow.
     growing: tuple[str, ...] = ()
+    # Those of `refers` that are the tables of dicts.
+    tables: tuple[str, ...] = ()
     # It may come to hold segments that `refers` does not list.
     adopts: bool = False
     # Where its own data is, if not here.
@@ -88,8 +90,10 @@ class _Refers(msgspec.Struct):
 ARRAY = "numpy.ndarray"
 TENSOR = "torch.Tensor"
 
-CUDA, FILE, RING = "cuda", "file", "ring"
-_KNOWN_FEATURES = frozenset({CUDA, FILE, RING})
+CUDA, FILE = "cuda", "file"
+# Segments that every holder changes, through the core: those of streams, of dicts, and of events and their like.
+RING, TABLE, SIGNALS = LIVE = "ring", "table", "signals"
+_KNOWN_FEATURES = frozenset({CUDA, FILE, *LIVE})
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Descriptor).decode

@@ -3,6 +3,7 @@
 import _socket
 import contextlib
 import functools
+import math
 import os
 import select
 import time
@@ -22,16 +23,16 @@ class Bell(core.Bell):
         # The process in which that thread runs, if it does.
         self._listening_in = 0
 
-    def wait_for(self, attempt: Callable[[], T], until: float) -> T:
+    def wait_for(self, attempt: Callable[[], T], until: float, longest_sleep: float = math.inf) -> T:
         """Its first true result, or its last at the monotonic time `until`."""
-        while not (result := attempt()) and (seconds := until - time.monotonic()) > 0:
+        while not (result := attempt()) and (seconds := min(until - time.monotonic(), longest_sleep)) > 0:
             seen = self.listen()
             if result := attempt():
                 break
-            self._sleep_green(seen, until) if native.has_green_threads() else self.sleep(seen, seconds)
+            self._sleep_green(seen, seconds) if native.has_green_threads() else self.sleep(seen, seconds)
         return result
 
-    async def await_for(self, attempt: Callable[[], T]) -> T:
+    async def await_for(self, attempt: Callable[[], T], longest_sleep: float = math.inf) -> T:
         """Nothing is awaited after the attempt that works, so a cancelled call has had no effect."""
         import asyncio
 
@@ -45,19 +46,22 @@ class Bell(core.Bell):
             if result := attempt():
                 break
             notify = functools.partial(loop.call_soon_threadsafe, finish, rung := loop.create_future(), True)
+            timer = None if longest_sleep == math.inf else loop.call_later(longest_sleep, finish, rung, False)
             try:
                 self._add_listener(notify, seen)
                 await rung
             finally:
+                if timer is not None:
+                    timer.cancel()
                 self._remove_listener(notify)
         return result
 
-    def _sleep_green(self, seen: int, until: float) -> None:
+    def _sleep_green(self, seen: int, seconds: float) -> None:
         ours, theirs = (core.Handle(end.detach()) for end in _socket.socketpair())
         notify = functools.partial(theirs.send, b"!")
         try:
             self._add_listener(notify, seen)
-            native.poll({ours.fileno(): select.POLLIN}, until)
+            native.poll({ours.fileno(): select.POLLIN}, time.monotonic() + seconds)
         finally:
             self._remove_listener(notify)
 

@@ -182,7 +182,7 @@ class Receiver(core.Reader):
             elif unclaimed:
                 data = self._mapped.lease(data.decode(), readonly)
             elif readonly:
-                data = messages.ReadOnlyBytes(data)
+                data = core.ReadOnly(data)
         except NotFoundError as error:
             return self._skip(unclaimed, error)
         if unclaimed and not self.claim(unclaimed):

@@ -25,10 +25,6 @@ LONGEST_RECORD = 256 << 10
 _IN_A_SLOT = ""
 
 
-class ReadOnlyBytes(bytearray):
-    """The base of a small array that was received read-only."""
-
-
 class Block(NamedTuple):
     """Bytes that no other block's arrays view."""
 
@@ -149,7 +145,7 @@ def read(header: MessageHeader, data: Any, opened: Sequence[Any], readonly: bool
             arrays.append(places.array_at(source[0], source[1], entry))
             continue
         if type(source) is memoryview:
-            source = sources[entry.segment or 0] = (ReadOnlyBytes if is_readonly else bytearray)(source)
+            source = sources[entry.segment or 0] = core.ReadOnly(bytes(source)) if is_readonly else bytearray(source)
         arrays.append(np.ndarray(entry.shape, dtypes.decode(entry.dtype), source, entry.offset, entry.strides))
         if is_readonly:
             arrays[-1].flags.writeable = False

@@ -4,8 +4,9 @@ import bisect
 import contextlib
 from typing import NamedTuple
 
+from shmarray._arrays import live
 from shmarray._arrays.table import Table, describe_bytes
-from shmarray._client import Mapping, Store, attachment, creation, locks
+from shmarray._client import Mapping, Store, attachment, creation
 from shmarray._core import core
 from shmarray._errors import NotFoundError, StoreFullError
 from shmarray._os import memory
@@ -27,11 +28,7 @@ class Rules(NamedTuple):
 
 
 def create(store: Store, rules: Rules, dropped: int = 0) -> Mapping:
-    # It replaces a daemon of 0.1, which knows no folders of holds.
-    locks.board_of(store)
-    descriptor = describe_bytes(core.RING_SIZE)
-    descriptor.adopts, descriptor.needs = True, (RING,)
-    mapping = Table().allocate(store, descriptor, zeroed=True).mapping
+    mapping = live.create(store, core.RING_SIZE, RING)
     core.Ring.lay_out(mapping, rules.is_topic, min(rules.maxsize, _NO_LIMIT), rules.drops, dropped)
     return mapping
 

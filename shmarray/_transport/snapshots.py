@@ -21,7 +21,7 @@ from shmarray._pickling import culprits, making, packing, records
 from shmarray._store import holds
 from shmarray._store.descriptor import ARRAY
 from shmarray._transport import slots
-from shmarray._transport.messages import LONGEST_RECORD, SMALLEST_IN_SLOT, Block, Message, ReadOnlyBytes
+from shmarray._transport.messages import LONGEST_RECORD, SMALLEST_IN_SLOT, Block, Message
 
 
 def _is_stored(array: Array) -> bool:
@@ -89,7 +89,7 @@ class Snapshot(Message):
                 self.add_copy(Block.alone(index, array))
                 if not (copy or array.flags.writeable):
                     owner = slots.owner_of(array)
-                    is_received = type(owner) is ReadOnlyBytes or (type(owner) is core.Lease and owner.is_readonly)
+                    is_received = type(owner) is core.ReadOnly or (type(owner) is core.Lease and owner.is_readonly)
                     self.entries[index].readonly = is_received and array.nbytes < SMALLEST_IN_SLOT
         self.head, self.data = self.finish()
         held = [holds.LEAVES[0] + segment for segment in self.leases]

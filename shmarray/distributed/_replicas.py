@@ -11,7 +11,7 @@ from shmarray._arrays.table import Table
 from shmarray._client import Mapping, Store
 from shmarray._gpu import interface as gpu
 from shmarray._pickling import values
-from shmarray._store.descriptor import FILE, RING, Descriptor
+from shmarray._store.descriptor import FILE, LIVE, Descriptor
 
 _CHUNK = 32 << 20
 
@@ -20,8 +20,8 @@ def require_copyable(memories: Iterable[Mapping]) -> None:
     for stored in (memory.descriptor for memory in memories):
         if stored.grows:
             raise TypeError("a Vector cannot be copied to other hosts, where it would grow apart; copy its array")
-        if RING in stored.needs:
-            raise TypeError("a Queue or a Topic cannot be copied to other hosts")
+        if set(LIVE) & set(stored.needs):
+            raise TypeError("a stream, a Dict, an Event or their like cannot be copied to other hosts")
 
 
 def segments_of(value: Mapping) -> list[Mapping]:

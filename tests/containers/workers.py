@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -92,3 +93,40 @@ def pass_on(route, read_only):
         else:
             get()
     return float(far_end().mean())
+
+
+def churn(d, seed):
+    """Each value says how long it is and whose it is."""
+    rng = random.Random(seed)
+    for step in range(4000):
+        key, size = rng.randrange(1 + step % 1500), rng.choice([1, 40, 400] * 20 + [20_000])
+        if (how := rng.random()) < 0.4:
+            d[key] = np.full(size, key + size)
+        for owner, found in [(key, d.get(key) if how < 0.9 else d.pop(key, None))] if how > 0.001 else d.items():
+            assert found is None or (found == owner + len(found)).all()
+
+
+def compete(d, results):
+    popped = sum(d.pop(key, 0) for key in range(5000))
+    results.put((popped, [d.setdefault(str(key), os.getpid()) for key in range(5000)]))
+
+
+def count_up(integers, floats):
+    for _ in range(20_000):
+        sa.atomic.add(integers, 0), sa.atomic.add(floats, (0, 1), 0.5)
+        while sa.atomic.compare_exchange(integers, 1, seen := sa.atomic.load(integers, 1), seen + 1) != seen:
+            pass
+    for _ in range(200):
+        sa.atomic.add_at(floats, [1, 1, -1] * 30, [1, 2])
+
+
+def meet(barrier, semaphore, counts, rounds):
+    for number in range(rounds):
+        with semaphore:
+            assert sa.atomic.add(counts, 0) < 2
+            os.sched_yield()
+            sa.atomic.add(counts, 0, -1)
+        sa.atomic.add(counts, 1, 1 << barrier.wait())
+        barrier.wait()
+        assert counts[1] == 15 * (number + 1)
+        barrier.wait()

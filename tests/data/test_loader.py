@@ -8,7 +8,7 @@ import pytest
 import shmarray as sa
 from shmarray.data import DataLoader
 from tests.data.datasets import WIDTH, Draws, Faulty, Foreign, Nested, Orphaning, Pair, Rows, Stream
-from tests.support import in_a_slot, ROOT, START_METHODS, has_exited, python, wait_until
+from tests.support import ROOT, START_METHODS, has_exited, in_a_slot, python, wait_until
 
 
 def firsts(loader):

@@ -13,7 +13,7 @@ from torch.utils import data
 import shmarray as sa
 from tests.data.comparing import assert_identical
 from tests.data.datasets import WIDTH, Faulty, Pair, Rows
-from tests.support import in_a_slot, PROGRAMS, START_METHODS, program, run
+from tests.support import PROGRAMS, START_METHODS, WITH_TESTS, in_a_slot, program, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -154,12 +154,14 @@ def test_collate_fn_can_be_called_wrapped_and_replaced():
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])
 def test_it_still_uses_slots_after_a_framework_rebuilds_it(framework):
-    assert program("rebuilt_loader.py", framework, check=False).endswith("rebuilt, and 20 batches came in slots")
+    assert program("rebuilt_loader.py", framework, wrapper=WITH_TESTS, check=False).endswith(
+        "rebuilt, and 20 batches came in slots"
+    )
 
 
 @pytest.mark.parametrize("library", ["trainer", "pyg", "torchdata"])
 def test_other_libraries_loaders_run_over_it(library):
-    done = run("env", "HF_HUB_OFFLINE=1", sys.executable, PROGRAMS / "loader_recipes.py", library, check=False)
+    done = run(*WITH_TESTS, "HF_HUB_OFFLINE=1", sys.executable, PROGRAMS / "loader_recipes.py", library, check=False)
     assert done.stdout.endswith("the same, through slots\n"), done.stderr
 
 

@@ -555,6 +555,129 @@ class Subscriber(StreamRole):
         super().check()
 
 
+class DictWriter(Role):
+    """Its writes fill the index and a chunk, so that both are replaced, and make the hand move and evict entries."""
+
+    done = np.frombuffer(mmap.mmap(-1, 8), np.int64)
+    WRITES = ("new", 1), ("a", DATA[:400]), ("large", DATA), ("large", -DATA), ("a", None), ("large", None)
+
+    def prepare(self):
+        self.done[0] = 0
+        self.before = {"a": DATA[:300], **dict.fromkeys(range(335), 0)}
+        self.dict = sa.Dict(self.before)
+
+    def act(self):
+        for key, value in self.WRITES:
+            self.dict.pop(key) if value is None else self.dict.update({key: value})
+            self.done[0] += 1
+
+    def after(self, count):
+        return {key: value for key, value in {**self.before, **dict(self.WRITES[:count])}.items() if value is not None}
+
+    def bystand(self):
+        found = dict(self.dict)
+        expected = map(self.after, (self.done[0], self.done[0] + 1))
+        assert len(found) == len(self.dict)
+        assert any(
+            each.keys() == found.keys() and all(np.array_equal(found[k], each[k]) for k in each) for each in expected
+        )
+
+    def check(self):
+        self.bystand()
+        self.dict["last"] = DATA[:400]
+        self.dict.clear()
+        assert (self.dict.nbytes, list(store_path().glob("holds/*.leaves/*"))) == (0, [])
+        # Its value, its head, its index, and at most two chunks in the log and two spare ones.
+        assert sa.stats().segments <= 7
+        del self.dict
+        super().check()
+
+
+class Evictor(DictWriter):
+    def prepare(self):
+        self.dict = sa.Dict(((key, np.full(400, key)) for key in range(23)), max_bytes=20_000)
+        self.dict.get(17), self.dict.get(19)
+
+    def act(self):
+        for key in range(23, 26):
+            self.dict[key] = np.full(400, key)
+
+    def bystand(self):
+        found = dict(self.dict)
+        assert all(np.array_equal(value, np.full(400, key)) for key, value in found.items())
+        assert len(found) == len(self.dict) in (5, 6) and self.dict.evicted + len(found) == max(found) + 1
+
+
+class DictReader(Role):
+    """While it is stopped, all that it was reading is replaced, and its memory used again."""
+
+    def prepare(self):
+        self.dict = sa.Dict({"small": DATA[:400], "large": DATA}, name="dict")
+
+    def act(self):
+        for key, value in sa.attach("dict").items():
+            assert isinstance(key, int) or np.array_equal(value, DATA[: len(value)])
+        assert {"small", "large"} <= set(self.dict)
+
+    def bystand(self):
+        self.dict.update({"small": DATA[:300], "large": DATA[:-1]})
+        self.dict.update((key % 400, bytes(100)) for key in range(2000))
+
+    def check(self):
+        del self.dict
+        super().check()
+
+
+class EventSetter(Role):
+    def prepare(self):
+        self.event, self.pool = sa.Event(name="event"), ThreadPoolExecutor(1)
+        self.waiting = self.pool.submit(self.event.wait)
+
+    def act(self):
+        (event := sa.attach("event")).wait(0.0001), event.set()
+
+    def check(self):
+        if not self.event.is_set():
+            self.event.set()
+        assert self.waiting.result(60)
+        self.pool.shutdown()
+        del self.event, self.waiting
+        super().check()
+
+
+class PermitOwner(Role):
+    def prepare(self):
+        self.semaphore = sa.Semaphore(2)
+
+    def act(self):
+        for _ in range(3):
+            with self.semaphore:
+                self.semaphore.get_value()
+
+    def bystand(self):
+        with self.semaphore:
+            pass
+
+    def check(self):
+        assert self.semaphore.get_value() == 2
+        del self.semaphore
+        super().check()
+
+
+class Party(Role):
+    def prepare(self):
+        self.barrier = sa.Barrier(1)
+
+    def act(self):
+        assert [self.barrier.wait(), self.barrier.reset(), self.barrier.wait()] == [0, None, 0]
+
+    def check(self):
+        self.barrier.reset()
+        assert self.barrier.wait(60) == 0
+        del self.barrier
+        super().check()
+
+
 def interrupt(role, moment):
     """The victim goes on living, so whatever it leaked would show."""
     struck = strike_at(moment, "KeyboardInterrupt")

@@ -33,9 +33,15 @@ ROLES = [
     "Relay",
     "Publisher",
     "Subscriber",
+    "DictWriter",
+    "DictReader",
+    "EventSetter",
+    "PermitOwner",
+    "Party",
 ]
 CORE_ROLES = ["SmallCreator", "NameHeir", "Attacher", "Builder", "LockOwner", "LockWaiter", "RowAppender"]
 CORE_ROLES += ["Putter", "Overtaken", "Getter", "Relay", "Publisher", "Subscriber"]
+CORE_ROLES += ["DictWriter", "Evictor", "DictReader", "PermitOwner"]
 FAULTS = ["SIGKILL", "SIGSTOP", "KeyboardInterrupt", "Handler"]
 
 
