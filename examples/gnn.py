@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/gnn.py [FEATURES.npy]
 
-With a path, the features stay in that file, which may be larger than memory. It is made if it is not there.
+The features stay in that file, which may be larger than memory. It is made if it is not there.
 """
 
 import os
@@ -36,7 +36,7 @@ def build_graph():
     """Nodes link to others of their class. One node's features are mostly noise, and its neighbours' mean is not."""
     print("building the graph\n", end="")
     random, labels = np.random.default_rng(0), np.arange(NODES) % CLASSES
-    features = features_on_disk(sys.argv[1], labels) if sys.argv[1:] else features_of(labels, 0)
+    features = features_on_disk(sys.argv[1] if sys.argv[1:] else "features.npy", labels)
     starts = np.concatenate([[0], random.integers(1, 2 * DEGREE, NODES).cumsum()])
     targets = random.integers(NODES // CLASSES, size=starts[-1]) * CLASSES + labels.repeat(np.diff(starts))
     return {"starts": starts, "targets": targets, "features": features, "labels": labels}
@@ -49,7 +49,8 @@ class Sampler:
     def __call__(self, seeds):
         graph, seeds = self.graph, np.array(seeds)
         edges = np.random.randint(graph["starts"][seeds], graph["starts"][seeds + 1], (DEGREE, len(seeds)))
-        return torch.from_numpy(graph["features"][graph["targets"][edges]]), torch.from_numpy(graph["labels"][seeds])
+        features = sa.take(graph["features"], graph["targets"][edges])
+        return torch.from_numpy(features), torch.from_numpy(graph["labels"][seeds])
 
 
 def train():
@@ -67,7 +68,7 @@ def train():
     found = sa.info(graph)
     accuracy = (logits.argmax(1) == labels).float().mean()
     print(
-        f"rank {dist.get_rank()}: accuracy {accuracy:.2f} on the graph {found.id}, in {found.file or 'memory'}\n",
+        f"rank {dist.get_rank()}: accuracy {accuracy:.2f} on the graph {found.id}, in {found.file}\n",
         end="",
     )
 

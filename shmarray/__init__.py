@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from shmarray._api.posix import attach_posix as attach_posix, posix_name as posix_name
     from shmarray._api.references import Ref as Ref, ref as ref
     from shmarray._api.sharing import share as share
+    from shmarray._api.taking import take as take
     from shmarray._api.views import view as view
     from shmarray._containers.barrier import Barrier as Barrier
     from shmarray._containers.dict import Dict as Dict
@@ -83,6 +84,7 @@ if TYPE_CHECKING:
     from shmarray._transport.errors import ShutDownError as ShutDownError
 else:
     _EXPORTS = {
+        "_api.taking": "take",
         "_api.views": "view",
         "_containers.shared_list": "SharedList",
         "_containers.vector": "Vector",

@@ -27,17 +27,13 @@ def every_start_method(request, tmp_path):
 
 
 @pytest.mark.usefixtures("every_start_method")
-def test_ranks_and_their_workers_train_on_one_graph():
-    output = torchrun(2, EXAMPLES / "gnn.py")
-    accuracies, graphs = zip(*re.findall(r"accuracy (\S+) on the graph (\w+)", output), strict=True)
-    assert (output.count("building"), len(graphs), len(set(graphs))) == (1, 2, 1)
+def test_ranks_and_their_workers_train_on_one_graph_whose_features_stay_on_disk(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    output = torchrun(2, EXAMPLES / "gnn.py", path := folder / "features.npy")
+    found = re.findall(rf"accuracy (\S+) on the graph (\w+), in {re.escape(str(path))}", output)
+    accuracies, graphs = zip(*found, strict=True)
+    assert (output.count("building"), len(graphs), len(set(graphs)), list(folder.iterdir())) == (1, 2, 1, [path])
     assert min(map(float, accuracies)) > 0.8
-
-
-def test_the_graphs_features_may_stay_on_disk(tmp_path):
-    output = torchrun(2, EXAMPLES / "gnn.py", path := tmp_path / "features.npy")
-    accuracies = re.findall(rf"accuracy (\S+) on the graph \w+, in {re.escape(str(path))}", output)
-    assert (len(accuracies), min(map(float, accuracies)) > 0.8, list(tmp_path.iterdir())) == (2, True, [path])
 
 
 @contextlib.contextmanager
@@ -68,9 +64,11 @@ def serving(workers):
                 server.terminate()
 
 
-def test_a_model_is_swapped_under_load_with_no_failed_request():
+def test_a_model_is_swapped_under_load_with_no_failed_request(capfd):
     example, done, versions = runpy.run_path(str(EXAMPLES / "server.py")), threading.Event(), set()
-    expected = {version: example["score"](example["load_model"](version), 7) for version in range(1, 7)}
+    row = example["features_of"](7)
+    capfd.readouterr()
+    expected = {version: example["score"](example["load_model"](version), row) for version in range(1, 7)}
 
     def load():
         while not done.is_set():
@@ -89,6 +87,7 @@ def test_a_model_is_swapped_under_load_with_no_failed_request():
             done.set()
             failures = [client.exception() for client in clients]
     assert (failures, versions, sa.stats().segments) == ([None] * 3, set(expected), 1)
+    assert capfd.readouterr().out.count("computing the features of 7") == 1
     sa.unlink(example["NAME"])
 
 
@@ -115,9 +114,17 @@ def test_the_video_pipeline_loses_no_frame():
     assert "found the object in 208 of 208 frames" in output and shown + skipped == 208
 
 
+def test_the_learner_learns_cartpole_while_an_actor_is_killed():
+    assert float(re.search(r"stays up for (\d+)", run(sys.executable, EXAMPLES / "replay.py").stdout)[1]) >= 475
+
+
 @pytest.mark.usefixtures("every_start_method")
-def test_no_row_of_the_replay_buffer_is_torn():
-    assert run(sys.executable, EXAMPLES / "replay.py").stdout.endswith(", 0 torn; learnt a decay of 0.90\n")
+def test_a_trainer_that_is_killed_in_mid_copy_resumes_from_the_last_whole_checkpoint(tmp_path):
+    assert run(sys.executable, EXAMPLES / "checkpoint.py", tmp_path).stdout == "resumed from step 20\n"
+    saved = {int(path.stem.removeprefix("step-")): sa.load(path) for path in tmp_path.glob("step-*")}
+    assert 50 in saved
+    for step, state in saved.items():
+        assert (state["momentum"] == step).all() and (state["weights"] == step * (step + 1) // 2).all()
 
 
 @pytest.mark.usefixtures("every_start_method")

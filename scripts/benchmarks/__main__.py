@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import harness
 
-SUITES = ("peers", "locks", "streams", "dicts", "scaling", "core", "objects", "loaders", "files", "hosts")
+SUITES = ("peers", "locks", "streams", "dicts", "scaling", "core", "objects", "loaders", "training", "files", "hosts")
 FOLDER = Path(__file__).parents[2] / "benchmark-results"
 
 

@@ -38,7 +38,7 @@ def create(store: Store, max_bytes: int) -> Array:
 
 def over(header: Array) -> "Table":
     mapping = live.mapping_of(header, "Dict")
-    return Table(mapping, mapping.id, WritersLock(mapping.store, mapping.id, math.inf, None))
+    return Table(mapping, np.ndarray, mapping.id, WritersLock(mapping.store, mapping.id, math.inf, None))
 
 
 class Table(core.Table):
@@ -74,9 +74,7 @@ class Table(core.Table):
         mapping = record.store(self.mapping.store, descriptor)
         return _KINDS["segment"], _OUTSIDE.pack(nbytes, holds.LEAVES[0].encode(), mapping.id.encode()), None, mapping
 
-    def array_of(self, head: bytes, data: Any) -> Array:
-        shape, dtype = records.layout_of_plain(head)
-        return np.ndarray(shape, dtype, data)
+    layout_of = staticmethod(records.layout_of_plain)
 
     def value_of(self, kind: int, copied: Any) -> Any:
         if kind == _KINDS["pickle"]:

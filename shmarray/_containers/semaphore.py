@@ -61,7 +61,7 @@ class Semaphore(Container):
     """
 
     __module__ = "shmarray"
-    __slots__ = ("__dict__", "_permits")
+    __slots__ = ("__dict__", "_enter", "_exit", "_permits")
 
     def __init__(self, value: int = 1, *, name: str | None = None, keep: Keep = NO_KEEP, replace: bool = False) -> None:
         naming = arguments.naming(name, keep, replace)
@@ -72,6 +72,7 @@ class Semaphore(Container):
 
     def _load(self, state: tuple[Array, int]) -> None:
         self._permits = permits = _Permits(live.mapping_of(state[0], "Semaphore"), state[1])
+        self._enter, self._exit = permits.__enter__, permits.__exit__
         if type(self) is Semaphore:
             # As multiprocessing does. A call through Python would take longer than all the rest.
             vars(self).update(acquire=permits.acquire, release=permits.release)
@@ -94,7 +95,7 @@ class Semaphore(Container):
         def __exit__(self, *error: object) -> None: ...
     else:
         # The core's own methods, so that no Ctrl-C can come between taking a permit and the block.
-        __enter__, __exit__ = (_FromCore(operator.attrgetter(f"_permits.__{end}__")) for end in ("enter", "exit"))
+        __enter__, __exit__ = (_FromCore(operator.attrgetter(name)) for name in ("_enter", "_exit"))
 
     async def __aenter__(self) -> bool:
         from shmarray._client.turns import turn

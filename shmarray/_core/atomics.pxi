@@ -10,13 +10,25 @@ cdef struct Element:
     bint is_signed
 
 
-cdef int describe(Element *element, Py_buffer *view, array, bint writes) except -1:
-    cdef char letter = view.format[view.format[0] in b"<=@"]
-    if letter not in b"iIlLqQfd" or view.format[1 + (view.format[0] in b"<=@")] or view.itemsize not in (4, 8):
-        raise TypeError(f"an atomic needs native integers or floats of 32 or 64 bits, not {array.dtype}")
-    if writes and view.readonly:
+# The dtypes that have been found fit, each with its kind.
+cdef dict kinds = {}
+
+
+cdef char kind_of(dtype) except 0:
+    if (known := kinds.get(dtype)) is not None:
+        return known
+    if dtype.kind in "iuf" and dtype.isnative and dtype.itemsize in (4, 8):
+        return kinds.setdefault(dtype, ord(dtype.kind))
+    raise TypeError(f"an atomic needs native integers or floats of 32 or 64 bits, not {dtype}")
+
+
+cdef int view_elements(Element *element, Py_buffer *view, array, bint writes) except -1:
+    cdef char kind = kind_of(array.dtype)
+    PyObject_GetBuffer(array, view, PyBUF_STRIDES)
+    if writes and view.readonly or view.itemsize not in (4, 8):
+        PyBuffer_Release(view)
         raise ValueError("the array is read-only")
-    element[0] = Element(<char *>view.buf, view.itemsize == 8, letter in b"fd", letter in b"ilq")
+    element[0] = Element(<char *>view.buf, view.itemsize == 8, kind == b"f", kind == b"i")
     return 0
 
 
@@ -97,21 +109,13 @@ cdef inline uint64_t add_to_element(Element *element, uint64_t bits) noexcept no
             return old
 
 
-cdef int view_of_array(array, Py_buffer *view) except -1:
-    try:
-        return PyObject_GetBuffer(array, view, PyBUF_RECORDS_RO)
-    except ValueError:
-        raise TypeError(f"an atomic needs native integers or floats of 32 or 64 bits, not {array.dtype}") from None
-
-
 def atomic(int operation, array, index, value, expected):
     cdef Py_buffer view
     cdef Element element
     cdef uint64_t old, bits, wanted
     cdef Py_ssize_t count = len(<tuple>index) if type(index) is tuple else 1, axis
-    view_of_array(array, &view)
+    view_elements(&element, &view, array, operation != LOAD)
     try:
-        describe(&element, &view, array, operation != LOAD)
         if count != view.ndim:
             raise IndexError(f"an element of this array has {view.ndim} indices, not {count}")
         for axis in range(count):
@@ -140,9 +144,8 @@ def add_at(array, const int64_t[::1] rows, const int64_t[::1] offsets, const uns
     cdef Element element
     cdef Py_ssize_t row, column, axis
     cdef uint64_t bits = 0
-    view_of_array(array, &view)
+    view_elements(&element, &view, array, True)
     try:
-        describe(&element, &view, array, True)
         require_aligned(&element, <uintptr_t>view.buf)
         for axis in range(view.ndim):
             require_aligned(&element, view.strides[axis] * (view.shape[axis] > 1))

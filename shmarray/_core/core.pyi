@@ -417,7 +417,7 @@ class TableReader:
 class Table(TableReader):
     """Without `returns`, a method gives None for the value, which it then need not read."""
 
-    def __new__(cls, mapping: Mapping, segment: str, lock: Lock) -> Self: ...
+    def __new__(cls, mapping: Mapping, array_class: type, segment: str, lock: Lock) -> Self: ...
     @staticmethod
     def lay_out(mapping: Mapping, max_bytes: int, first: int, second: int) -> None:
         """In zeroed memory. The last two are the secret of its hash."""
@@ -450,7 +450,7 @@ class Permits:
     def acquire(self, block: bool = True, timeout: float | None = None) -> bool: ...
     def release(self) -> None: ...
     def __enter__(self) -> bool: ...
-    def __exit__(self, *error: object) -> None: ...
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None: ...
     def count_free(self, presence: Presence | None) -> int:
         """With a presence, it first takes back the permits of the dead."""
 
@@ -458,6 +458,68 @@ class Permits:
 
 def stack(rows: tuple[Any, ...], batch: Any) -> bool:
     """Copy them into an array of their class. False, perhaps half way, unless all have its dtype and fit."""
+
+def check_rows(indices: Any, length: int) -> None:
+    """They are int64 in C order, and may be negative."""
+
+def gather(array: Any, indices: Any, batch: Any) -> bool:
+    """Check the indices and copy those rows. False, with nothing copied, unless each row is one run of bytes."""
+
+def as_positions(indices: list[Any], positions: Any, length: int) -> bool:
+    """Copy them, if all are of the class `int` and from 0 up to `length`."""
+
+# replay.pxi
+
+REPLAY_SIZE: int
+REPLAY_IDS_AT: int
+
+@final
+class Field:
+    def __new__(cls, array_class: type, dtype: Any, shape: tuple[int, ...], size: int) -> Self: ...
+
+def flatten(plan: Any, record: object) -> list[Any] | None:
+    """The bytes of each field, or None unless the record plainly fits.
+
+    A plan is a `Field`; or a class, its keys or None, and a plan for each item.
+    """
+
+@disjoint_base
+class Replay:
+    """A subclass gives `map_part` and `new_chunk`. A weight is `priority ** alpha`."""
+
+    def __new__(cls, mapping: Mapping, lock: Lock) -> Self: ...
+    @staticmethod
+    def lay_out(mapping: Mapping, capacity: int, alpha: float, first_id: int, largest_weight: float) -> None:
+        """In zeroed memory."""
+    @property
+    def mapping(self) -> Any: ...
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def alpha(self) -> float: ...
+    @property
+    def count(self) -> int:
+        """The next record's id."""
+    @property
+    def largest_weight(self) -> float: ...
+    @property
+    def parts(self) -> int:
+        """How many segments it has: that of the schema, and then the chunks."""
+    def add_part(self) -> None:
+        """Once its id has been written, and it is held."""
+    def set_sizes(self, sizes: tuple[int, ...]) -> None:
+        """The bytes of each field. The methods below need them."""
+    def size_of_chunk(self, chunk: int) -> tuple[int, int]:
+        """The bytes at its start that must be zero, and all its bytes."""
+    def weigh(self, priorities: Any) -> None:
+        """Check them, and turn them into weights."""
+    def add(self, fields: list[Any], priority: float | None) -> None: ...
+    def extend(self, fields: list[Any], count: int, weights: Any) -> None: ...
+    def update(self, ids: Any, weights: Any) -> None: ...
+    def sample(self, shares: Any, beta: float, fields: list[Any], ids: Any, weights: Any) -> bool:
+        """`shares` are random, from 0 to 1. It fills the last three. False if every priority is 0."""
+    def read(self, first: int, fields: list[Any], weights: Any) -> None:
+        """The records from that id on, for a caller that has the lock."""
 
 # weak_table.pxi
 

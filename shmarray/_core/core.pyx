@@ -3,16 +3,17 @@
 
 cimport cython
 from cpython.buffer cimport (
-    PyBUF_ND, PyBUF_RECORDS_RO, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_IsContiguous,
+    PyBUF_ND, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_IsContiguous,
     PyBuffer_Release, PyObject_GetBuffer
 )
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno, PyErr_SetFromErrnoWithFilenameObject
 from cpython.float cimport PyFloat_AsDouble
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.number cimport PyNumber_AsSsize_t, PyNumber_Index
 from libc.errno cimport EACCES, EAGAIN, EBADF, EEXIST, EINTR, ENOENT, ETIMEDOUT, errno
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, pow
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport snprintf
 from libc.string cimport memchr, memcmp, memcpy, memset, strcmp
@@ -45,6 +46,7 @@ cdef extern from "system.h" nogil:
     void relax()
     void __builtin_prefetch(const void *)
     void step()
+    bint has_changed_here(long)
     double clock_seconds(int)
     uint32_t *low_half(uint64_t *)
     long futex_wait(uint32_t *, uint32_t seen, double seconds)
@@ -87,4 +89,6 @@ include "table.pxi"
 include "atomics.pxi"
 include "permits.pxi"
 include "rows.pxi"
+include "priorities.pxi"
+include "replay.pxi"
 include "weak_table.pxi"

@@ -50,7 +50,7 @@ cdef class Permits:
     def __enter__(self):
         return self.acquire(True, None)
 
-    def __exit__(self, *error):
+    def __exit__(self, kind=None, error=None, traceback=None):
         self.release()
 
     def count_free(self, Presence presence):

@@ -61,6 +61,12 @@ static inline double clock_seconds(clockid_t clock) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+/* Whether the number differs from the one that this thread has passed before. */
+static inline int has_changed_here(long number) {
+    static _Thread_local long last;
+    return number != last ? (last = number, 1) : 0;
+}
+
 /* A futex is 32 bits wide. */
 #define low_half(address) ((uint32_t *)(address))
 

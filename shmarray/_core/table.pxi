@@ -176,9 +176,13 @@ cdef class TableReader:
     cdef TableHead *head
     cdef list views
     cdef uint64_t known_dropped
+    cdef object array_class
+    # The head of the array that was last read, and its shape and dtype.
+    cdef tuple last_layout
     cdef object __weakref__
 
-    def __cinit__(self, Mapping mapping not None, *rest):
+    def __cinit__(self, Mapping mapping not None, array_class, *rest):
+        self.array_class, self.last_layout = array_class, (None,)
         self.mapping, self.head, self.views = mapping, <TableHead *>mapping.at(0, sizeof(TableHead), 8), [None] * PARTS
         table_counts(mapping.data[:TABLE_COUNTS_SIZE])
         self.max_bytes = self.head.max_bytes
@@ -272,7 +276,15 @@ cdef class TableReader:
     cdef object decode(self, int kind, copied):
         if kind < PICKLE:
             return decode_simple(kind, copied)
-        return self.array_of(*copied) if kind == ARRAY and type(copied) is tuple else self.value_of(kind, copied)
+        if kind != ARRAY or type(copied) is not tuple:
+            return self.value_of(kind, copied)
+        with cython.critical_section(self):
+            layout = self.last_layout
+        if layout[0] != (<tuple>copied)[0]:
+            layout = ((<tuple>copied)[0], *self.layout_of((<tuple>copied)[0]))
+            with cython.critical_section(self):
+                self.last_layout = layout
+        return self.array_class(layout[1], layout[2], (<tuple>copied)[1])
 
     def get(self, key, default):
         cdef Search search = self.search_for(key)
@@ -364,7 +376,7 @@ cdef class Table(TableReader):
     cdef bytes segment
     cdef readonly Py_ssize_t largest_in_log
 
-    def __cinit__(self, Mapping mapping, str segment not None, Lock lock not None):
+    def __cinit__(self, Mapping mapping, array_class, str segment not None, Lock lock not None):
         self.segment, self.lock, self.largest_in_log = segment.encode(), lock, LARGEST_IN_LOG
         if self.max_bytes:
             # So that what is wasted at the end of each chunk stays small beside the limit.

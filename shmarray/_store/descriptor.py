@@ -91,8 +91,8 @@ ARRAY = "numpy.ndarray"
 TENSOR = "torch.Tensor"
 
 CUDA, FILE = "cuda", "file"
-# Segments that every holder changes, through the core: those of streams, of dicts, and of events and their like.
-RING, TABLE, SIGNALS = LIVE = "ring", "table", "signals"
+# Segments that every holder changes,: those of streams, dicts, replay buffers, and events and their like.
+RING, TABLE, REPLAY, SIGNALS = LIVE = "ring", "table", "replay", "signals"
 _KNOWN_FEATURES = frozenset({CUDA, FILE, *LIVE})
 
 encode = msgspec.json.Encoder().encode

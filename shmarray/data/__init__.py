@@ -1,7 +1,8 @@
-"""Data loading with NumPy batches, and a cache of samples. Neither needs torch."""
+"""Data loading with NumPy batches, a cache of samples, and a replay buffer. None needs torch."""
 
 from shmarray.data._cache import cached
 from shmarray.data._loader import DataLoader
+from shmarray.data._replay import ReplayBuffer
 from shmarray.data._worker import get_worker_info
 
-__all__ = ["DataLoader", "cached", "get_worker_info"]
+__all__ = ["DataLoader", "ReplayBuffer", "cached", "get_worker_info"]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shmarray._arrays import Array
+from shmarray._arrays import Array, indexing
+from shmarray._core import core
 from shmarray._pickling import records
 from shmarray.data import _batches
 
@@ -29,11 +30,7 @@ def take_rows(array: Array, indices: Any) -> Array | None:
     if array.dtype.hasobject or (positions := _positions(indices, len(array))) is None:
         return None
     batch = _batches.allocate((len(positions), *array.shape[1:]), array.dtype)
-    if array.flags.c_contiguous and array.flags.aligned:
-        # In its default mode, `take` would fill a buffer first.
-        return np.asarray(array).take(positions, 0, batch, "wrap")
-    # `take` would copy all of such an array.
-    batch[...] = array[positions]
+    indexing.gather(np.asarray(array), positions, batch)
     return batch
 
 
@@ -41,15 +38,8 @@ def _positions(indices: Any, length: int) -> Array | None:
     """None unless all are integers within the data set. It then raises its own errors."""
     if type(indices) is not list or not indices:
         return None
-    if (kinds := [*map(type, indices)]).count(int) < len(kinds) and not all(map(_is_integer, set(kinds))):
-        return None
-    try:
-        positions = np.fromiter(indices, np.intp, len(indices))
-    except OverflowError:
-        return None
-    # As unsigned, a negative one is out of range too.
-    return positions if positions.view(np.uintp).max() < length else None
-
-
-def _is_integer(kind: type) -> bool:
-    return kind is int or issubclass(kind, np.integer)
+    if core.as_positions(indices, positions := np.empty(len(indices), np.int64), length):
+        return positions
+    if all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, indices))):
+        return positions if core.as_positions([*map(int, indices)], positions, length) else None
+    return None

@@ -21,7 +21,7 @@ def require_copyable(memories: Iterable[Mapping]) -> None:
         if stored.grows:
             raise TypeError("a Vector cannot be copied to other hosts, where it would grow apart; copy its array")
         if set(LIVE) & set(stored.needs):
-            raise TypeError("a stream, a Dict, an Event or their like cannot be copied to other hosts")
+            raise TypeError("a stream, a Dict, a ReplayBuffer, an Event or their like cannot be copied to other hosts")
 
 
 def segments_of(value: Mapping) -> list[Mapping]:

@@ -275,3 +275,13 @@ def test_rm_takes_patterns_only_when_asked():
 def test_the_version_is_that_of_the_package():
     assert cli("--version").stdout.split() == ["shmarray", sa.__version__]
     assert sa.__version__ == importlib.metadata.version("shmarray")
+
+
+def test_ls_tells_which_replaced_value_a_worker_still_holds(peer):
+    old = sa.share({"own": np.ones(3), "part": sa.ones(100_000)}, name="model")
+    peer("held = sa.attach('model')")
+    assert sa.info(old).former_name is None
+    new = sa.zeros(1, name="model", replace=True)
+    assert (sa.info(old).name, sa.info(old).former_name, sa.info(new).former_name) == (None, "model", None)
+    del old
+    assert re.search(rf"unnamed, formerly 'model': 78\S+ KiB in 3 segments, held by pid {peer.pid}$", cli("ls").stdout)

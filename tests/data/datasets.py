@@ -1,6 +1,7 @@
 """Data sets for the loaders' tests, importable by spawned workers."""
 
 import collections
+import itertools
 import os
 import random
 import signal
@@ -103,3 +104,8 @@ class Foreign:
 
     def __dlpack__(self, **options):
         return self.array.__dlpack__(**options)
+
+
+def act_for_ever(buffer, seed):
+    for number in itertools.count(seed, 2):
+        buffer.add((number, np.full(3000, number)), number % 5 + 1)

@@ -678,6 +678,37 @@ class Party(Role):
         super().check()
 
 
+class Actor(Role):
+    """A record is its id, and its priority is that plus 1, or after the update 100."""
+
+    def prepare(self):
+        self.buffer = sa.data.ReplayBuffer(3, alpha=1)
+
+    def act(self):
+        self.buffer.extend(np.arange(3).repeat(99).reshape(3, -1), [1, 2, 3])
+        self.buffer.add(np.full(99, 3), 4)
+        self.buffer.update_priorities([0, 2], 100)
+        self.bystand()
+
+    def bystand(self):
+        if len(self.buffer):
+            data, ids, _ = self.buffer.sample(4, beta=1, rng=0)
+            assert (data == ids[:, None]).all() and ids.max() - ids.min() < 3
+
+    def check(self):
+        if len(self.buffer):
+            _, ids, weights = self.buffer.sample(3000, beta=1, rng=0)
+            found, first, counts = np.unique(ids, return_index=True, return_counts=True)
+            priorities = (found[0] + 1) / weights[first]
+            assert len(found) == len(self.buffer) and np.allclose(counts / 3000, priorities / priorities.sum(), 0, 0.04)
+            assert all(round(p) in ((3, 100) if i == 2 else (i + 1,)) for i, p in zip(found, priorities, strict=True))
+        self.buffer.add(np.zeros(99, int))
+        # Its value, its head, its schema and one chunk.
+        assert sa.stats().segments == 4
+        del self.buffer
+        super().check()
+
+
 def interrupt(role, moment):
     """The victim goes on living, so whatever it leaked would show."""
     struck = strike_at(moment, "KeyboardInterrupt")

@@ -38,10 +38,11 @@ ROLES = [
     "EventSetter",
     "PermitOwner",
     "Party",
+    "Actor",
 ]
 CORE_ROLES = ["SmallCreator", "NameHeir", "Attacher", "Builder", "LockOwner", "LockWaiter", "RowAppender"]
 CORE_ROLES += ["Putter", "Overtaken", "Getter", "Relay", "Publisher", "Subscriber"]
-CORE_ROLES += ["DictWriter", "Evictor", "DictReader", "PermitOwner"]
+CORE_ROLES += ["DictWriter", "Evictor", "DictReader", "PermitOwner", "Actor"]
 FAULTS = ["SIGKILL", "SIGSTOP", "KeyboardInterrupt", "Handler"]
 
 
