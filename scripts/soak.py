@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
@@ -26,8 +27,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-import shmarray as sa
-from shmarray._client import store
+sys.path.append(str(Path(__file__).parents[1]))
+from tests import core_builds
+
+POINTS = core_builds.FaultPoints(core_builds.with_fault_points())
+
+import shmarray as sa  # noqa: E402
+from shmarray._client import store  # noqa: E402
 
 NAMES = [f"name/{index}" for index in range(24)]
 GPU_NAMES = [f"gpu/{index}" for index in range(4)]
@@ -36,6 +42,9 @@ SIZES = [16, 16, 600, 4000, 9000, 20_000] * 4 + [300_000]
 HANG_SECONDS = 30
 # One kill in this many is that of the daemon, its keeper or its GPU worker.
 DAEMON_SHARE = 10
+# One worker in this many kills itself inside the compiled core, at one of its first steps there.
+SELF_KILLING_SHARE, MOST_STEPS = 3, 3000
+PERMITS, OWN_KEYS = 2, 50
 # The store's /dev/shm is this small. For half of the time a file takes most of it, so that much overflows. Otherwise
 # there is room for the small segments that clients make by themselves.
 SHM_SIZE, BALLAST = "76m", 64 << 20
@@ -54,8 +63,8 @@ def make(rng):
 
 
 class Worker:
-    def __init__(self, index, seed, counters, mailbox, lock_owner, streams, vector):
-        self.vector = vector
+    def __init__(self, index, seed, counters, mailbox, lock_owner, streams, shared):
+        self.vector, self.cache, self.dict, self.written, self.buffer, self.total, *self.signals = shared
         self.rng, self.counters, self.mailbox, self.lock_owner = random.Random(seed), counters, mailbox, lock_owner
         self.index, self.held, self.last_seen, self.subscribers = index, [], {}, {}
         self.queue, self.topics, self.ledger = streams
@@ -183,6 +192,49 @@ class Worker:
         element = int(self.vector[self.rng.randrange(len(self.vector))])
         self.counters[CORRUPT] += element >> 32 != element & 0xFFFFFFFF
 
+    def use_cache(self, _):
+        key, how = self.rng.randrange(300), self.rng.random()
+        if how < 0.3:
+            self.cache[key] = self.rng.choice([array := make(self.rng), [array]])
+        elif how < 0.4:
+            self.cache.pop(key, None)
+        elif how < 0.41:
+            self.counters[CORRUPT] += self.cache.nbytes > self.cache.max_bytes
+            for value in self.cache.values():
+                self.verify(np.ravel(value))
+        else:
+            self.hold(np.ravel(self.cache.get_or_create(key, lambda: make(self.rng))))
+
+    def use_dict(self, _):
+        """No write that has returned is lost. Its last one may have been made although the worker was killed."""
+        key, written = f"{self.index} {(number := self.rng.randrange(OWN_KEYS))}", self.written[self.index]
+        count, _ = self.dict.get(key, (0, b""))
+        self.counters[CORRUPT] += count - written[number] not in (0, 1)
+        written[number] = count
+        self.dict[key] = count + 1, bytes(self.rng.choice([0, 100, 3000]))
+        written[number] = count + 1
+        # So that its index grows and shrinks.
+        if (how := self.rng.random()) < 0.004:
+            self.dict.update(dict.fromkeys(range(1500))) if how < 0.001 else [self.dict.pop(n, 0) for n in range(1500)]
+
+    def replay(self, _):
+        self.buffer.add(np.full(50, self.rng.getrandbits(60)), self.rng.uniform(1, 2))
+        rows, ids, weights = self.buffer.sample(16, beta=1)
+        self.counters[CORRUPT] += (rows != rows[:, :1]).any() or not (0 < weights.min() <= weights.max() <= 1)
+        self.buffer.update_priorities(ids, self.rng.uniform(1, 2))
+
+    def signal(self, _):
+        event, barrier, semaphore = self.signals
+        with semaphore:
+            self.counters[CORRUPT] += semaphore.get_value() >= PERMITS
+            # Both halves in one step.
+            self.counters[CORRUPT] += (before := sa.atomic.add(self.total, 0, 1 << 32 | 1)) >> 32 != before % (1 << 32)
+        self.rng.choice([event.set, event.clear, lambda: event.wait(0.001)])()
+        try:
+            self.counters[CORRUPT] += barrier.wait(0.002) not in (0, 1)
+        except threading.BrokenBarrierError:
+            barrier.reset()
+
     def save(self, _):
         sa.save(os.path.join(os.environ["SOAK_FILES"], f"{self.rng.randrange(4)}.npy"), make(self.rng))
 
@@ -228,6 +280,7 @@ class Worker:
         others = (self.rename, self.get_or_create, self.drop, self.zeros, self.send, self.receive, self.lock)
         others += self.share_object, self.append, self.map_file, self.contest
         others += self.put, self.get, self.publish, self.listen
+        others += self.use_cache, self.use_dict, self.replay, self.signal
         while True:
             operation = self.rng.choice((*racing, *others, self.share, self.attach, self.drop))
             # It waits for the disk.
@@ -262,7 +315,7 @@ def toggle_ballast():
         if ballast.tell():
             ballast.truncate(0)
         else:
-            # Not its last MiBs: the queue's ring and the vector cannot move to overflow memory.
+            # Not its last MiBs: the vector cannot move to overflow memory.
             size = min(BALLAST, shutil.disk_usage("/dev/shm").free - (8 << 20))
             with contextlib.suppress(OSError):
                 os.posix_fallocate(ballast.fileno(), 0, size)
@@ -277,12 +330,17 @@ def supervise(options, counters, results):
     streams = sa.Queue(16), (sa.Topic(4), sa.Topic(4, when_full="wait")), ledger
     # Made while /dev/shm is empty. It can grow only there.
     vector = sa.Vector(int, capacity=max(options.operations, 1000 * options.kills) // 10)
+    written = np.frombuffer(mmap.mmap(-1, 8 * options.processes * OWN_KEYS), np.int64).reshape(-1, OWN_KEYS)
+    shared = vector, sa.Dict(max_bytes=6 << 20), sa.Dict(), written, sa.data.ReplayBuffer(9000, alpha=0.6)
+    shared += sa.zeros(1, np.uint64), sa.Event(), sa.Barrier(2), sa.Semaphore(PERMITS)
 
     def start(index):
         seed = rng.getrandbits(64)
         if not (pid := os.fork()):
             try:
-                Worker(index, seed, counters[index], mailbox, lock_owner, streams, vector).run(
+                if seed % SELF_KILLING_SHARE == 0:
+                    POINTS.arm(seed // SELF_KILLING_SHARE % MOST_STEPS, signal.SIGKILL)
+                Worker(index, seed, counters[index], mailbox, lock_owner, streams, shared).run(
                     options.gpu and index < 2
                 )
             finally:
@@ -301,6 +359,12 @@ def supervise(options, counters, results):
     try:
         while results["kills"] < options.kills or counters[:, DONE].sum() < options.operations:
             time.sleep(rng.uniform(0, 0.02))
+            for index, pid in enumerate(workers):
+                if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    end(index)
+                    workers[index] = start(index)
+                    results["kills"] += 1
+                    results["kills_in_core"] += 1
             for index, (done, since) in enumerate(progress):
                 if counters[index, DONE] != done:
                     progress[index] = counters[index, DONE], time.monotonic()
@@ -327,6 +391,7 @@ def supervise(options, counters, results):
     finally:
         for index in range(options.processes):
             end(index)
+    results["errors"] += shared[-1].get_value() != PERMITS
     streams[0].shutdown()
     for sender, number, _ in streams[0]:
         ledger[sender, number, RECEIVED] += 1
@@ -356,10 +421,16 @@ def main(options):
     # Once, rather than in each worker. None of them starts CUDA.
     for name in sa.__all__:
         getattr(sa, name)
-    for module in ("subprocess", "shmarray._formats.safetensors", *["cupy", "cuda.bindings.driver"] * options.gpu):
+    for module in (
+        "subprocess",
+        "shmarray.atomic",
+        "shmarray.data",
+        "shmarray._formats.safetensors",
+        *["cupy", "cuda.bindings.driver"] * options.gpu,
+    ):
         importlib.import_module(module)
     counters = np.frombuffer(mmap.mmap(-1, 8 * len(COUNTERS) * options.processes), np.int64).reshape(-1, len(COUNTERS))
-    totals = "kills daemon_kills hangs errors early_memory late_memory messages killed_in_get lost"
+    totals = "kills daemon_kills kills_in_core hangs errors early_memory late_memory messages killed_in_get lost"
     fields = np.dtype([(field, "i8") for field in totals.split()])
     results = np.frombuffer(mmap.mmap(-1, fields.itemsize), fields)[0]
     started = time.monotonic()
@@ -380,7 +451,7 @@ def main(options):
     early, late = results["early_memory"] / 2**20, results["late_memory"] / 2**20
     print(
         f"{options.processes} processes, {done} operations, {results['kills']} kills "
-        f"({results['daemon_kills']} of the daemon or its helpers), {seconds:.0f} s\n"
+        f"({results['daemon_kills']} of the daemon or its helpers, {results['kills_in_core']} inside the core), {seconds:.0f} s\n"
         f"{corrupt} corrupt reads, {errors} errors, {results['hangs']} hangs, {left} bytes left\n"
         f"{results['messages']} messages in the queue, {results['lost']} lost or repeated\n"
         f"the daemon's memory over the last two fifths: {early:.1f} MiB, then {late:.1f} MiB"
@@ -393,7 +464,6 @@ def prepare(options):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         environment = {**os.environ, "SOAK_FILES": folder}
         if options.gpu:
-            sys.path.append(str(Path(__file__).parents[1]))
             from tests import cuda_standin
 
             os.mkdir(state := os.path.join(folder, "gpu"))

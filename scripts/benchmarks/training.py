@@ -35,15 +35,10 @@ def with_cpprb(capacity):
 
 
 def with_torchrl(capacity):
-    """Its buffer with priorities is for one process."""
-    storage = torchrl.data.LazyTensorStorage(capacity)
-    buffer = torchrl.data.PrioritizedReplayBuffer(alpha=ALPHA, beta=0.4, storage=storage, batch_size=BATCH)
+    """Without priorities, which need a compiled module that none of its wheels has for our torch."""
+    buffer = torchrl.data.ReplayBuffer(storage=torchrl.data.LazyTensorStorage(capacity), batch_size=BATCH)
     buffer.extend(TensorDict(steps(capacity), [capacity]))
-    return (
-        lambda step: buffer.add(TensorDict(step, [])),
-        lambda: buffer.sample(return_info=True)[1]["index"],
-        lambda ids, priorities: buffer.update_priority(ids, torch.from_numpy(priorities)),
-    )
+    return lambda step: buffer.add(TensorDict(step, [])), buffer.sample, None
 
 
 def replay(title, buffers):
@@ -56,7 +51,9 @@ def replay(title, buffers):
 
     report(f"add, {title}", race({k: timed(lambda add=add: add(step), 1000) for k, (add, _, _) in buffers.items()}, 7))
     report(f"sample({BATCH}), {title}", race({k: timed(sample, 200) for k, (_, sample, _) in buffers.items()}, 7))
-    report(f"update_priorities, {title}", race({k: updating(*calls[1:]) for k, calls in buffers.items()}, 7))
+    report(
+        f"update_priorities, {title}", race({k: updating(*calls[1:]) for k, calls in buffers.items() if calls[2]}, 7)
+    )
 
 
 def frames(capacity=20_000):
@@ -120,7 +117,7 @@ def taking():
 
 def run():
     torch.set_num_threads(1)
-    peers = {"shmarray": ours, "cpprb": with_cpprb, "TorchRL": with_torchrl}
+    peers = {"shmarray": ours, "cpprb": with_cpprb, "TorchRL, uniform": with_torchrl}
     replay("100,000 steps of 42 float32", {label: make(100_000) for label, make in peers.items()})
     replay("by capacity", {f"{capacity:,}": ours(capacity) for capacity in (100_000, 1_000_000, 10_000_000)})
     report(f"sample({BATCH}) of 84 x 84 x 4 frames", frames())

@@ -6,6 +6,7 @@ import numpy as np
 
 from shmarray._arrays import indexing, places
 from shmarray._client import parallel
+from shmarray._core import core
 from shmarray._errors import MismatchError
 from shmarray._interop import adapters
 
@@ -29,8 +30,12 @@ def take(a: Any, indices: Any, *, out: Any = None) -> Any:
         >>> sa.take(sa.share(np.arange(6).reshape(3, 2)), [2, 0]).tolist()
         [[4, 5], [0, 1]]
     """
-    array = a if type(a) is np.ndarray else adapters.plain_host_array(a)
-    rows = indexing.as_integers(indices if type(indices) is np.ndarray else adapters.readable(indices))
+    if out is None and type(a) is np.ndarray:
+        batch = core.take_if_plain(a, indices, np.empty, indexing.INDEX, parallel.LEAST_FOR_THREADS)
+        if batch is not None:
+            return batch
+    array = adapters.plain_host_array(a)
+    rows = indexing.rows_of(array, indices if type(indices) is np.ndarray else adapters.readable(indices))
     shape, dtype = rows.shape + array.shape[1:], array.dtype
     if array is not a and getattr(a, "requires_grad", False):
         raise TypeError("take has no gradient; index the tensor itself, or pass `a.detach()`")
@@ -48,7 +53,7 @@ def take(a: Any, indices: Any, *, out: Any = None) -> Any:
     else:
         batch = target
     if dtype.hasobject:
-        array.take(indexing.rows_of(array, rows), 0, batch)
+        array.take(rows, 0, batch)
     else:
         indexing.gather(array, rows, batch, parallel.thread_count(batch.nbytes))
     if target is None:

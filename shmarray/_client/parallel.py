@@ -15,12 +15,13 @@ T = TypeVar("T")
 BYTES_PER_STEP = 512 << 20
 # Starting a thread costs about as much as copying 1 MiB.
 _BYTES_PER_THREAD = 4 << 20
+LEAST_FOR_THREADS = 2 * _BYTES_PER_THREAD
 # More do not get more out of the memory bus.
 _MOST_THREADS = 8
 
 
 def thread_count(nbytes: int) -> int:
-    if nbytes < 2 * _BYTES_PER_THREAD:
+    if nbytes < LEAST_FOR_THREADS:
         return 1
     return min(nbytes // _BYTES_PER_THREAD, len(os.sched_getaffinity(0)), _MOST_THREADS)
 

@@ -459,11 +459,11 @@ class Permits:
 def stack(rows: tuple[Any, ...], batch: Any) -> bool:
     """Copy them into an array of their class. False, perhaps half way, unless all have its dtype and fit."""
 
-def check_rows(indices: Any, length: int) -> None:
-    """They are int64 in C order, and may be negative."""
-
 def gather(array: Any, indices: Any, batch: Any) -> bool:
-    """Check the indices and copy those rows. False, with nothing copied, unless each row is one run of bytes."""
+    """The indices are int64 in C order, and are checked on the way. False unless each row is one run."""
+
+def take_if_plain(array: Any, indices: Any, empty: Any, index_dtype: Any, most_bytes: int) -> Any:
+    """`gather` into a new array, where checking in Python would take longer than the copy. Otherwise None."""
 
 def as_positions(indices: list[Any], positions: Any, length: int) -> bool:
     """Copy them, if all are of the class `int` and from 0 up to `length`."""

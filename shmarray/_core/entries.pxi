@@ -51,6 +51,7 @@ def keyed_hash(uint64_t first, uint64_t second, bytes data not None):
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
+@cython.internal
 cdef class Encoded:
     """Its bytes are those at `start`, and then those of `rest`."""
     cdef int kind

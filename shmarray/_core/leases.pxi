@@ -77,9 +77,6 @@ cdef class Lease:
     cdef uint64_t forks, generation
     cdef object __weakref__
 
-    def __init__(self):
-        raise TypeError("only a slot makes a lease")
-
     @staticmethod
     cdef Lease of(Slot slot, Mapping over):
         cdef Lease lease = Lease.__new__(Lease)
@@ -88,6 +85,8 @@ cdef class Lease:
         return lease
 
     def __getbuffer__(self, Py_buffer *view, int flags):
+        if self.slot is None:
+            raise BufferError("only a slot makes a lease")
         PyBuffer_FillInfo(view, self, self.base.data, self.slot.capacity, False, flags)
 
     def __dealloc__(self):

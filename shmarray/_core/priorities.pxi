@@ -137,9 +137,9 @@ cdef struct Descent:
 
 cdef inline void descend(Tree *tree, int level, Descent *descent) noexcept nogil:
     """To one of that level's nodes."""
-    cdef double[FAN] sums
+    cdef double[FAN] sums, before
     cdef Group *group = group_at(tree, level, descent.index)
-    cdef double total = 0 if group == NULL else read_sums(group, level, sums), before = 0, below = 0, target
+    cdef double total = 0 if group == NULL else read_sums(group, level, sums), target
     cdef int child, chosen = 0
     if total != descent.sum and level + 1 < tree.depth + TOP_LEVELS:
         refresh_above(tree, level, descent.index * FAN)
@@ -147,11 +147,15 @@ cdef inline void descend(Tree *tree, int level, Descent *descent) noexcept nogil
         descent.sum = 0
         return
     target = descent.share * total
-    # The last one with any weight that begins no later than the target.
-    for child in range(FAN):
-        if (sums[child] > 0) & (before <= target):
-            chosen, below = child, before
-        before += sums[child]
-    descent[0] = Descent(descent.index * FAN + chosen, sums[chosen], min((target - below) / sums[chosen], 1.0))
+    # With no branch, since none could be predicted.
+    before[0] = 0
+    for child in range(FAN - 1):
+        before[child + 1] = before[child] + sums[child]
+        chosen += before[child + 1] <= target
+    # Rounding may have led past the last one with any weight.
+    while chosen and not sums[chosen] > 0:
+        chosen -= 1
+    descent.index, descent.sum = descent.index * FAN + chosen, sums[chosen]
+    descent.share = min((target - before[chosen]) / sums[chosen], 1.0)
     if level and (group := group_at(tree, level - 1, descent.index)) != NULL:
         __builtin_prefetch(group)

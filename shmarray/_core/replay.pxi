@@ -50,7 +50,8 @@ cdef class Field:
         cdef int64_t number
         cdef int overflow = 0
         if type(value) is self.array_class:
-            return value if value.dtype is self.dtype and value.shape == self.shape and value.flags.c_contiguous else None
+            fits = value.dtype is self.dtype and value.shape == self.shape and value.flags.c_contiguous
+            return value if fits else None
         if type(value) is float and self.letter in b"df":
             narrow = wide = value
             if self.letter == b"d":
@@ -86,6 +87,7 @@ def flatten(plan, record):
 
 @cython.final
 @cython.no_gc
+@cython.internal
 cdef class Columns:
     """For each field, the bytes of some records."""
     cdef Py_buffer *views
@@ -112,9 +114,9 @@ cdef class Columns:
         for field in range(self.taken):
             size = self.views[field].itemsize
             if is_to_row:
-                copy_row(row, <char *>self.views[field].buf + index * size, size)
+                memcpy(row, <char *>self.views[field].buf + index * size, size)
             else:
-                copy_row(<char *>self.views[field].buf + index * size, row, size)
+                memcpy(<char *>self.views[field].buf + index * size, row, size)
             row += size
 
 
@@ -180,7 +182,8 @@ cdef class Replay:
         cdef int shift = 3 * self.tree.depth
         if chunk << shift > self.capacity:
             raise FormatError("a stored ReplayBuffer is damaged: it has too many chunks")
-        return self.rows_at, self.rows_at + min(<uint64_t>1 << shift, self.capacity + 1 - (chunk << shift)) * self.row_size
+        cdef uint64_t rows = min(<uint64_t>1 << shift, self.capacity + 1 - (chunk << shift))
+        return self.rows_at, self.rows_at + rows * self.row_size
 
     cdef int map_chunks(self) except -1:
         cdef uint64_t chunk
@@ -391,7 +394,8 @@ cdef class Replay:
         for index in range(count):
             if (row := self.row_of(ids[index])) == NULL or not descents[index].sum or <uint64_t>ids[index] >= added:
                 return index
-            if self.alpha and ((leaf := self.leaf_of(ids[index])) == NULL or load(leaf) % LAPS != self.lap_of(ids[index])):
+            leaf = self.leaf_of(ids[index]) if self.alpha else NULL
+            if self.alpha and (leaf == NULL or load(leaf) % LAPS != self.lap_of(ids[index])):
                 return index
             columns.copy(first + index, row + 8, False)
             acquire_release_fence()

@@ -1,18 +1,30 @@
 # Copying the rows of a batch, each of which would cost more in NumPy than its bytes do.
 
+cdef extern from "rows.h" nogil:
+    ctypedef struct Rows:
+        char *first
+        Py_ssize_t count
+        Py_ssize_t stride
+        Py_ssize_t size
+    void prefetch_row(const char *, Py_ssize_t)
+    char *row_at(Rows, int64_t)
+    Py_ssize_t copy_some_rows(Rows, const int64_t *, Py_ssize_t at, Py_ssize_t stop, Py_ssize_t count, char *)
+
+cdef extern from "<sys/resource.h>" nogil:
+    enum: RUSAGE_THREAD
+    struct rusage:
+        long ru_majflt
+    int getrusage(int, rusage *)
+
 cdef enum:
     # So many bytes take longer to copy than it takes to let other threads run.
     WORTH_RELEASING = 64 << 10
     ROWS_AT_ONCE = 16
-    CACHE_LINE = 64
-    # The processor notices by itself that the rest of a row is wanted.
-    MOST_PREFETCHED = 8
+    MOST_ROWS_BETWEEN_LOOKS = 32
+    FEW_INDICES = 16
 
-
-cdef inline void prefetch_row(char *row, Py_ssize_t size) noexcept nogil:
-    cdef Py_ssize_t line
-    for line in range(min(size // CACHE_LINE + 1, MOST_PREFETCHED)):
-        __builtin_prefetch(row + line * CACHE_LINE)
+# Rows that take longer than this, and than their bytes explain, may have waited for a disk.
+cdef double SLOW_SECONDS = 20e-6, SECONDS_FOR_EACH_BYTE = 1e-9
 
 
 cdef bint has_shape(Py_buffer *row, Py_buffer *batch) noexcept:
@@ -63,51 +75,15 @@ def stack(tuple rows not None, batch):
         PyBuffer_Release(&target)
 
 
-cdef extern from "<sys/resource.h>" nogil:
-    enum: RUSAGE_THREAD
-    struct rusage:
-        long ru_majflt
-    int getrusage(int, rusage *)
-
-cdef enum:
-    ROWS_AHEAD = 12
-    MOST_ROWS_BETWEEN_LOOKS = 32
-
-# Rows that take longer than this, and than their bytes explain, may have waited for a disk.
-cdef double SLOW_SECONDS = 20e-6, SECONDS_FOR_EACH_BYTE = 1e-9
-
-cdef struct Rows:
-    char *first
-    Py_ssize_t count
-    Py_ssize_t stride
-    Py_ssize_t size
-
-
-cdef inline char *row_at(Rows *rows, int64_t index) noexcept nogil:
-    """The indices have been checked, but another process may be changing them."""
-    index += rows.count * (index < 0)
-    return rows.first + (index if 0 <= index < rows.count else 0) * rows.stride
-
-
-cdef inline void copy_row(char *target, char *source, size_t size) noexcept nogil:
-    # With a constant size, the compiler makes it one move.
-    if size == 4:
-        memcpy(target, source, 4)
-    elif size == 8:
-        memcpy(target, source, 8)
-    elif size == 1:
-        memcpy(target, source, 1)
-    else:
-        memcpy(target, source, size)
-
-
 cdef void ask_for_rows(Rows *rows, const int64_t *indices, Py_ssize_t count) noexcept nogil:
     """So that the disk reads them all at once, and nothing around them. One run is left to the kernel's read-ahead."""
     cdef Py_ssize_t index
     cdef uintptr_t start = 0, stop = 0, low
     cdef bint is_one_run = True
     for index in range(count):
-        low = <uintptr_t>row_at(rows, indices[index])
+        if not -rows.count <= indices[index] < rows.count:
+            break
+        low = <uintptr_t>row_at(rows[0], indices[index])
         if stop and not start <= low <= stop + PAGE:
             mman.madvise(<void *>start, stop - start, mman.MADV_WILLNEED)
             stop, is_one_run = 0, False
@@ -122,23 +98,21 @@ cdef bint has_waited_for_disk() noexcept nogil:
     return has_changed_here(usage.ru_majflt)
 
 
-cdef void copy_rows(Rows *rows, const int64_t *indices, Py_ssize_t count, char *target) noexcept nogil:
-    cdef Py_ssize_t done = 0, stop, index
-    cdef bint may_be_on_disk = count > 1
-    cdef double before = clock_seconds(CLOCK_MONOTONIC) if may_be_on_disk else 0, now
+cdef Py_ssize_t copy_rows(Rows *rows, const int64_t *indices, Py_ssize_t count, char *target) noexcept nogil:
+    """In steps that begin short, so that it soon notices a disk. Returns how far it came."""
+    cdef Py_ssize_t done = 0, stop, length
+    cdef double before = clock_seconds(CLOCK_MONOTONIC), now
     while done < count:
-        stop = min(count, done + min(done + 1, MOST_ROWS_BETWEEN_LOOKS + done // 8)) if may_be_on_disk else count
-        for index in range(done, stop):
-            if index + ROWS_AHEAD < count:
-                prefetch_row(row_at(rows, indices[index + ROWS_AHEAD]), rows.size - 1)
-            copy_row(target + index * rows.size, row_at(rows, indices[index]), rows.size)
-        if may_be_on_disk and stop < count:
-            now = clock_seconds(CLOCK_MONOTONIC)
-            if now - before > SLOW_SECONDS + (stop - done) * rows.size * SECONDS_FOR_EACH_BYTE and has_waited_for_disk():
-                ask_for_rows(rows, indices + stop, count - stop)
-                may_be_on_disk = False
-            before = now
-        done = stop
+        length = min(2 * done + 1, MOST_ROWS_BETWEEN_LOOKS + done // 2, count - done)
+        stop, done = done + length, copy_some_rows(rows[0], indices, done, done + length, count, target)
+        if done < stop or done == count:
+            break
+        now = clock_seconds(CLOCK_MONOTONIC)
+        if now - before > SLOW_SECONDS + length * rows.size * SECONDS_FOR_EACH_BYTE and has_waited_for_disk():
+            ask_for_rows(rows, indices + done, count - done)
+            return copy_some_rows(rows[0], indices, done, count, count, target)
+        before = now
+    return done
 
 
 cdef bint has_whole_rows(Py_buffer *view) noexcept:
@@ -150,27 +124,10 @@ cdef bint has_whole_rows(Py_buffer *view) noexcept:
     return True
 
 
-cdef int check_indices(Py_buffer *chosen, Py_ssize_t length) except -1:
-    cdef int64_t *indices = <int64_t *>chosen.buf
-    cdef Py_ssize_t index
-    for index in range(chosen.len // 8):
-        if <uint64_t>indices[index] + length >= <uint64_t>(2 * length):
-            raise IndexError(f"index {indices[index]} is out of range for axis 0, which has {length} elements")
-    return 0
-
-
-def check_rows(indices, Py_ssize_t length):
-    cdef Py_buffer chosen
-    PyObject_GetBuffer(indices, &chosen, PyBUF_SIMPLE)
-    try:
-        check_indices(&chosen, length)
-    finally:
-        PyBuffer_Release(&chosen)
-
-
-def gather(array, indices, batch):
+cpdef bint gather(array, indices, batch) except -1:
     cdef Py_buffer source, chosen, target
     cdef Rows rows
+    cdef Py_ssize_t done
     # So that one which was not taken can be released too.
     memset(&source, 0, sizeof(Py_buffer))
     chosen = target = source
@@ -180,17 +137,19 @@ def gather(array, indices, batch):
         PyObject_GetBuffer(batch, &target, PyBUF_WRITABLE)
         if not source.ndim:
             raise IndexError("an array with no axes has no rows")
-        check_indices(&chosen, source.shape[0])
         rows = Rows(<char *>source.buf, source.shape[0], source.strides[0], source.len // max(source.shape[0], 1))
         if target.len != chosen.len // 8 * rows.size:
             raise ValueError("the batch has another size")
         if not has_whole_rows(&source):
             return False
         if chosen.len + target.len < WORTH_RELEASING // 16:
-            copy_rows(&rows, <int64_t *>chosen.buf, chosen.len // 8, <char *>target.buf)
+            done = copy_rows(&rows, <int64_t *>chosen.buf, chosen.len // 8, <char *>target.buf)
         else:
             with nogil:
-                copy_rows(&rows, <int64_t *>chosen.buf, chosen.len // 8, <char *>target.buf)
+                done = copy_rows(&rows, <int64_t *>chosen.buf, chosen.len // 8, <char *>target.buf)
+        if done < chosen.len // 8:
+            index = (<int64_t *>chosen.buf)[done]
+            raise IndexError(f"index {index} is out of range for axis 0, which has {rows.count} elements")
         return True
     finally:
         PyBuffer_Release(&source)
@@ -209,3 +168,14 @@ def as_positions(list indices not None, int64_t[::1] positions, int64_t length):
             return False
         count += 1
     return count == positions.shape[0]
+
+
+def take_if_plain(array, indices, empty, index_dtype, Py_ssize_t most_bytes):
+    if type(indices) is not type(array) or indices.dtype is not index_dtype or not indices.flags.c_contiguous:
+        return None
+    if (dtype := array.dtype).hasobject or not (shape := <tuple?>array.shape):
+        return None
+    if indices.ndim == 1 and 0 < len(indices) < FEW_INDICES and array.flags.carray:
+        return array.take(indices, 0)
+    batch = empty(indices.shape + shape[1:], dtype)
+    return batch if batch.nbytes < most_bytes and gather(array, indices, batch) else None

@@ -95,6 +95,7 @@ def table_counts(bytes start not None):
 
 @cython.final
 @cython.no_gc
+@cython.internal
 cdef class View:
     """A part that this process has mapped."""
     cdef Mapping mapping
@@ -140,6 +141,7 @@ cdef class View:
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
+@cython.internal
 cdef class Search:
     """A key, and what was found. `position` is its word's, or where that would go."""
     cdef const char *key

@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import gzip
 import importlib.util
+import io
 import json
 import os
 import pickle
@@ -18,7 +20,7 @@ from shmarray._os.identity import incarnation
 from shmarray._pickling import values
 from shmarray._store import trailer
 from shmarray.data import _cache
-from tests.compat import kept, samples
+from tests.compat import kept, live, samples
 from tests.support import entries, run, stop_daemon, store_path
 
 HERE = Path(__file__).parent
@@ -122,6 +124,15 @@ def test_what_0_1_kept_opens_whole(base, tmp_path, monkeypatch):
         Path("store").mkdir(0o700)
         Path("store/daemon.lock").write_bytes(kept.SECRET)
         assert pickle.loads(relocate(pickle.dumps(sa.Ref.parse(golden["text"])))).get().tolist() == [0, 2]
+
+
+def test_the_live_containers_of_0_2_open_whole():
+    unpack("live-1.tar.gz")
+    live.check()
+    for name in sa.names():
+        sa.unlink(name)
+    d, buffer = sa.load(io.BytesIO(gzip.decompress((HERE / "live-1.shmarray.gz").read_bytes())), allow_pickle=True)
+    live.check_dict(d), live.check_buffer(buffer)
 
 
 def edit_segment(name, edit):
