@@ -451,7 +451,8 @@ def main(options):
     early, late = results["early_memory"] / 2**20, results["late_memory"] / 2**20
     print(
         f"{options.processes} processes, {done} operations, {results['kills']} kills "
-        f"({results['daemon_kills']} of the daemon or its helpers, {results['kills_in_core']} inside the core), {seconds:.0f} s\n"
+        f"({results['daemon_kills']} of the daemon or its helpers, {results['kills_in_core']} inside the core), "
+        f"{seconds:.0f} s\n"
         f"{corrupt} corrupt reads, {errors} errors, {results['hangs']} hangs, {left} bytes left\n"
         f"{results['messages']} messages in the queue, {results['lost']} lost or repeated\n"
         f"the daemon's memory over the last two fifths: {early:.1f} MiB, then {late:.1f} MiB"
