@@ -21,7 +21,7 @@ from shmarray._arrays.table import Table, describe_bytes
 from shmarray._client import Mapping, Store, attachment
 from shmarray._client.backings import shared_memory
 from shmarray._core import core
-from shmarray._errors import StoreFullError
+from shmarray._errors import NotFoundError, StoreFullError
 from shmarray._os import memory, native, process
 
 UNREAD = 1 << 32
@@ -148,7 +148,9 @@ class Pool(Cache):
         for slot in sorted(self._slots, key=operator.attrgetter("since")) if nbytes > 0 else ():
             if nbytes > 0 and (lease := slot.lease_if_free()) is not None:
                 slot.export()
-                shared_memory.shrink(lease.base, 0, slot.capacity)
+                # It may have left the store.
+                with contextlib.suppress(NotFoundError):
+                    shared_memory.shrink(lease.base, 0, slot.capacity)
                 nbytes -= slot.capacity
         return nbytes < wanted
 
