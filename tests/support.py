@@ -39,6 +39,10 @@ def wait_until(condition, what="the condition", seconds=60):
     return result
 
 
+def is_asleep(pid):
+    return "futex" in Path(f"/proc/{pid}/wchan").read_text()
+
+
 def store_path():
     return Path(stores.current().path)
 

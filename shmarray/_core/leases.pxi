@@ -53,6 +53,27 @@ def lease_first_free(tuple slots not None, Py_ssize_t least, Py_ssize_t most):
 
 @cython.final
 @cython.no_gc
+cdef class Unread:
+    cdef readonly Slot slot
+    cdef uint64_t is_settled, generation
+
+    def __cinit__(self, Slot slot not None):
+        self.slot, self.generation = slot, generation
+        fetch_add(&slot.words[USERS], 1)
+        step()
+
+    def settle(self):
+        if not exchange(&self.is_settled, 1):
+            fetch_add(&self.slot.words[USERS], -1)
+            step()
+
+    def __dealloc__(self):
+        if self.slot is not None and not self.is_settled and self.generation == generation:
+            exchange(&self.slot.words[IS_EXPORTED], 1)
+
+
+@cython.final
+@cython.no_gc
 @cython.freelist(8)
 cdef class ReadOnly:
     cdef Py_buffer view

@@ -18,7 +18,7 @@ from shmarray._os import process
 from shmarray._pickling import moved, records
 from shmarray._transport import messages, ring as rings, snapshots
 from shmarray._transport.errors import ShutDownError
-from shmarray._transport.slots import UNREAD, Mapped, StreamPool
+from shmarray._transport.slots import Mapped, StreamPool
 from shmarray._transport.snapshots import LargeArray, Snapshot
 
 
@@ -73,7 +73,6 @@ class _Sending:
     """One message, until the ring has room for it."""
 
     _snapshot: Snapshot | LargeArray | None = None
-    _has_waited = False
 
     def __init__(self, channel: Channel, packed: Any, copy: bool, spins: bool) -> None:
         self._ring, self._pool, self._packed, self._copy, self._spins = channel.ring, channel.pool, packed, copy, spins
@@ -102,10 +101,8 @@ class _Sending:
         if ring.is_shut:
             raise ShutDownError("this stream has been shut down, and takes no more messages")
         ring.subscribers.watch_slowest(ring, ring.room_bell)
-        if not self._has_waited:
-            # In case the writer that filled the stream was killed before it rang.
-            ring.message_bell.ring()
-            self._has_waited = True
+        # In case the writer that filled the stream was killed before it rang.
+        ring.message_bell.ring()
         return False
 
     def _append(self) -> int:
@@ -125,13 +122,12 @@ class _Sending:
         snapshot, until = self._snapshot, 0
         assert snapshot is not None
         # Before it can be read, and until it is known to have been. A Ctrl-C in between only costs these slots.
-        for slot in (slots := [lease.slot for lease in snapshot.leases.values()]):
-            slot.add_users(UNREAD)
+        unread = [core.Unread(lease.slot) for lease in snapshot.leases.values()]
         try:
             until = self._ring.append(snapshot.head, snapshot.data, snapshot.holds, False)
         except OSError as error:
             raise error if isinstance(error, Error) else creation.explain_link(self._ring.store, error) from None
-        self._pool.note_sent(slots, until)
+        self._pool.note_sent(unread, until)
         if until > 0:
             snapshot.sent(self._ring.is_topic)
         return until
@@ -145,20 +141,14 @@ class Receiver(core.Reader):
         """Raises `queue.Empty` at the monotonic time `until`."""
         if type(record := self.take(until > 0)) is bytes:
             return moved.loads(record)
-        if not (found := (record and self._read(record)) or self._wait(until)):
+        if not (found := (record and self._read(record)) or self.ring.message_bell.wait_for(self._attempt, until)):
             raise queue.Empty
         return found.pop()
-
-    def _wait(self, until: float) -> list[Any]:
-        # In case the reader that emptied the stream was killed before it rang.
-        self.ring.room_bell.ring()
-        return self.ring.message_bell.wait_for(self._attempt, until)  # type: ignore[no-any-return]
 
     async def areceive(self) -> Any:
         from shmarray._client.turns import turn
 
         async with turn(id(self)):
-            self.ring.room_bell.ring()
             return (await self.ring.message_bell.await_for(self._attempt)).pop()
 
     def _attempt(self) -> list[Any]:
@@ -169,6 +159,9 @@ class Receiver(core.Reader):
                 return found
         if has_ended:
             raise ShutDownError("this stream has been shut down, and has no more messages")
+        if self.ring.has_room(False):
+            # In case the reader that made room was killed before it rang.
+            self.ring.room_bell.ring()
         return []
 
     def _read(self, record: Any) -> list[Any]:
@@ -185,8 +178,10 @@ class Receiver(core.Reader):
                 data = core.ReadOnly(data)
         except NotFoundError as error:
             return self._skip(unclaimed, error)
-        if unclaimed and not self.claim(unclaimed):
-            return []
+        if unclaimed:
+            self.ring.subscribers.end_dead_before(self.ring, unclaimed)
+            if not self.claim(unclaimed):
+                return []
         if plain is None:
             return [messages.read(header, data, opened, readonly)]
         array: Array = np.ndarray(plain[0], plain[1], data)

@@ -56,6 +56,7 @@ class Ring(core.Ring):
     def chunk_for(self, number: int) -> core.Chunk:
         current, listed = self.current, {}
         if current != _FIRST_KEY and (directory := self.store.opened()) is not None:
+            self.subscribers.end_dead_before(self, number)
             for entry in streams.spent(listed := streams.chunks(directory, self.id, current), self.oldest()):
                 holds.release(directory, entry)
         keys = sorted({_FIRST_KEY, current, *listed})

@@ -1,8 +1,8 @@
 """Slots: segments that one process writes large arrays into again and again, and that both sides keep mapped.
 
-A slot counts its users. Each *lease* is one, and is the base of every array over the slot. A message that is on its way
-counts as UNREAD users. If a view may outlive its lease, because it is sent on or inherited by a fork, the slot is
-*exported* for good.
+A slot counts its users. Each *lease* is one, and is the base of every array over the slot. So is a stream's message,
+and a loader's batch that is on its way counts as UNREAD. If a view may outlive its lease, because it is shared or
+inherited by a fork, the slot is *exported* for good.
 
 The writer uses a slot again only if it has no users and is not exported. It drops any other slot sooner or later, and
 the store frees that with its last view, as it does any array. So a count that a killed process never lowers costs one
@@ -11,6 +11,7 @@ slot, and holds up nobody.
 
 import collections
 import contextlib
+import math
 import operator
 import time
 import weakref
@@ -182,13 +183,13 @@ class StreamPool(Pool):
 
     def clear(self) -> None:
         super().clear()
-        # Each with what the ring's `passed` must reach. A slot that is forgotten here is just never used again.
-        self._unread: collections.deque[tuple[int, Slot]] = collections.deque(maxlen=_MOST_KEPT)
+        # Each with what the ring's `passed` must reach. One that is forgotten here exports its slot.
+        self._unread: collections.deque[tuple[int, core.Unread]] = collections.deque(maxlen=_MOST_KEPT)
 
-    def note_sent(self, slots: list[Slot], until: int) -> None:
-        for slot in slots:
-            self._unread.append((until, slot))
-        if slots and slots[0].mapping.id not in self.by_id:
+    def note_sent(self, unread: list[core.Unread], until: int) -> None:
+        for each in unread:
+            self._unread.append((until, each))
+        if unread and unread[0].slot.mapping.id not in self.by_id:
             process.current[Caches].watch(self)
 
     def settle(self) -> None:
@@ -196,28 +197,33 @@ class StreamPool(Pool):
         try:
             while unread[0][0] <= passed:
                 # Another thread may have taken the first.
-                until, slot = unread.popleft()
-                slot.add_users(-UNREAD * (until <= passed))
+                if (first := unread.popleft())[0] <= passed:
+                    first[1].settle()
         except IndexError:
             pass
 
     def expire(self, before: float) -> list[Slot]:
         self.settle()
-        self._is_busy = any(slot.since >= before for slot in self._slots) and not self._is_full()
+        before = math.inf if self._ring.is_shut else before
+        is_busy = any(slot.since >= before for slot in self._slots) and not self._is_full()
+        # A busy writer will need the slots of its backlog again.
+        self._backlog = {id(each.slot) for _, each in self._unread.copy()} if is_busy else set()
         dropped = super().expire(before)
-        if dropped or not self._is_busy:
-            # Popped, since only one thread may count a message as read.
-            unread = []
+        if dropped or not is_busy:
+            # Popped, since other threads add to it meanwhile.
+            kept = []
             with contextlib.suppress(IndexError):
                 while True:
-                    unread.append(self._unread.pop())
-            wanted = (each for each in unread if not each[1].is_exported and (self._is_busy or each[1].since >= before))
-            self._unread.extendleft(list(wanted))
-            dropped += (slot for _, slot in unread)
+                    slot = (last := self._unread.pop())[1].slot
+                    if not slot.is_exported and (is_busy or slot.since >= before):
+                        kept.append(last)
+                    else:
+                        dropped.append(slot)
+            self._unread.extendleft(kept)
         return dropped
 
     def _may_drop(self, slot: Slot) -> bool:
-        return not self._is_busy or slot.users < UNREAD
+        return slot.is_exported or id(slot) not in self._backlog
 
     def is_empty(self) -> bool:
         return not (self.by_id or self._unread)

@@ -1,5 +1,6 @@
 """Which of a topic's readers are in use. Each has a lock for as long as it lives, so the kernel notices its death."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -7,7 +8,7 @@ import weakref
 from shmarray._client import Mapping
 from shmarray._client.part_locks import PartLocks
 from shmarray._core import core
-from shmarray._errors import StoreFullError
+from shmarray._errors import Error, StoreFullError
 from shmarray._store.streams import RESERVED, STARTED
 
 
@@ -44,6 +45,12 @@ class Subscribers:
                 return reader
             self._locks.if_free(RESERVED + reader, functools.partial(ring.end_reader, reader))
         return None
+
+    def end_dead_before(self, ring: core.Ring, number: int) -> None:
+        """So that what the others read is freed, even if nothing more is published. A read never fails for that."""
+        if ring.is_topic and ring.passed() < number:
+            with contextlib.suppress(Error, OSError):
+                self.slowest(ring)
 
     def watch_slowest(self, ring: core.Ring, bell: core.Bell) -> None:
         """Have the bell rung when that subscriber ends, since a killed one cannot ring it."""

@@ -16,7 +16,18 @@ from hypothesis import given, settings, strategies as st
 
 import shmarray as sa
 from tests.containers import workers
-from tests.support import MIB, START_METHODS, frozen, held, kill_daemon, python, stop_daemon, wait_until
+from tests.support import (
+    MIB,
+    START_METHODS,
+    frozen,
+    held,
+    is_asleep,
+    kill_daemon,
+    python,
+    stop_daemon,
+    wait_until,
+    with_fault_points,
+)
 
 LARGE = 100_000
 FREES_WHILE_ASLEEP = pytest.mark.skipif(
@@ -258,6 +269,39 @@ def test_an_array_that_goes_round_for_ever_keeps_no_more_memory():
 
 
 @FREES_WHILE_ASLEEP
+@pytest.mark.parametrize("step", range(2))
+def test_a_reader_that_is_killed_before_it_rings_leaves_nobody_asleep(new_peer, step):
+    q, killed, reader, writer = sa.Queue(1, name="q"), with_fault_points(new_peer()), new_peer(), new_peer()
+    for each in (killed, reader, writer):
+        each("q = sa.attach('q')")
+    reader.begin("list(q)[-1]")
+    wait_until(lambda: is_asleep(reader.pid))
+    with frozen(reader.pid):
+        writer.begin("[q.put(number) for number in range(5)] and q.shutdown()")
+        wait_until(lambda: q.full() and is_asleep(writer.pid))
+        killed.begin(f"points.arm({step}, 9); q.get()")
+        assert killed.process.wait() == -9
+    wait_until(lambda: q.empty() and not is_asleep(writer.pid), seconds=10)
+    assert (writer.result(), reader.result()) == (None, 4)
+
+
+@pytest.mark.parametrize("step", range(3))
+def test_a_writer_that_is_killed_before_it_rings_leaves_nobody_asleep(new_peer, step):
+    q, killed, reader, writer = sa.Queue(1, name="q"), with_fault_points(new_peer()), new_peer(), new_peer()
+    for each in (killed, reader, writer):
+        each("q = sa.attach('q')")
+    q.put(0)
+    writer.begin("[q.put(number) for number in range(5)] and q.shutdown()")
+    wait_until(lambda: is_asleep(writer.pid))
+    with frozen(writer.pid):
+        reader.begin("list(q)[-1]")
+        wait_until(lambda: q.empty() and is_asleep(reader.pid))
+        killed.begin(f"points.arm({step}, 9); q.put(9)")
+        assert killed.process.wait() == -9
+    wait_until(lambda: not is_asleep(writer.pid) and q.empty(), seconds=10)
+    assert (writer.result(), reader.result()) == (None, 4)
+
+
 def test_steady_use_makes_no_request_and_waiting_uses_no_time(peer):
     there, back = sa.Queue(2, name="there"), sa.Queue(2, name="back")
     peer("there, back, held = sa.attach('there'), sa.attach('back'), sa.zeros(1, name='held')")

@@ -13,12 +13,7 @@ import pytest
 
 import shmarray as sa
 from tests.containers import workers
-from tests.support import START_METHODS, frozen, python, stop_daemon, wait_until
-
-
-def is_asleep(pid):
-    with open(f"/proc/{pid}/wchan") as file:
-        return "futex" in file.read()
+from tests.support import START_METHODS, frozen, is_asleep, python, stop_daemon, wait_until
 
 
 def test_an_event_wakes_every_waiter_even_if_it_is_cleared_at_once(new_peer):

@@ -1,5 +1,6 @@
 """Streams take the memory and the time that their messages need, and no more."""
 
+import itertools
 import signal
 import time
 
@@ -84,6 +85,45 @@ def test_a_topics_backlog_goes_with_its_last_subscriber(peer, ending):
     assert in_dev_shm() > 30 * MIB
     peer.kill() if ending == "kill" else peer(ending)
     wait_until(lambda: in_dev_shm() < 5 * MIB)
+
+
+@pytest.mark.parametrize(("size", "count"), [(MIB, 40), (4096, 10_000)])
+def test_a_subscriber_that_has_left_keeps_nothing_that_the_others_read(size, count):
+    topic = sa.Topic()
+    staying, leaving = topic.subscribe(), topic.subscribe()
+    for _ in range(count):
+        topic.publish(np.ones(size, "u1"))
+    topic.shutdown()
+    # The daemon would free it too, but only just after the subscriber has left.
+    with frozen(sa.stats().daemon_pid):
+        del leaving
+        assert sum(int(message[-1]) for message in staying) == count
+        assert len(list(store_path().glob("holds/*/*/*"))) <= 1
+    wait_until(lambda: in_dev_shm() < 5 * MIB)
+
+
+@pytest.mark.parametrize("source", ["topic", "loader"])
+def test_arrays_that_were_sent_on_do_not_stay_with_their_busy_writer(source):
+    if source == "topic":
+        subscriber = (topic := sa.Topic(1)).subscribe()
+        frames = (topic.publish(np.ones(MIB, "u1")) or subscriber.get() for _ in itertools.count())
+    else:
+        frames = iter(sa.data.DataLoader([np.ones(MIB, "u1")], None, sampler=itertools.repeat(0), num_workers=1))
+    for _ in range(60):
+        (reply := sa.Queue()).put(next(frames))
+        assert reply.get().all()
+        assert sa.stats().nbytes < 30 * MIB
+
+
+def test_nor_if_the_process_that_sent_them_on_is_killed(peer):
+    topic = sa.Topic(name="topic")
+    peer("subscriber, onward = sa.attach('topic').subscribe(), sa.Queue()")
+    for _ in range(40):
+        topic.publish(np.ones(MIB, "u1"))
+        peer("onward.put(subscriber.get())")
+    peer.kill()
+    other = topic.subscribe()
+    wait_until(lambda: topic.publish(np.ones(MIB, "u1")) or (other.get().all() and sa.stats().nbytes < 8 * MIB))
 
 
 @pytest.mark.parametrize(
