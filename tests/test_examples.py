@@ -15,12 +15,12 @@ import psutil
 import pytest
 
 import shmarray as sa
-from tests.support import ROOT, START_METHODS, default_start_method, run, torchrun, turns, wait_until
+from tests.support import ROOT, default_start_method, run, torchrun, turns, wait_until
 
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.fixture(params=START_METHODS)
+@pytest.fixture(params=["spawn", *(pytest.param(method, marks=pytest.mark.slow) for method in ("fork", "forkserver"))])
 def every_start_method(request, tmp_path):
     with default_start_method(request.param, tmp_path):
         yield

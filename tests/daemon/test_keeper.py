@@ -168,6 +168,7 @@ def ready(role, besides=None):
 
 
 @pytest.mark.parametrize("first", ["daemon", "keeper"])
+@pytest.mark.slow
 def test_the_survivor_of_a_kill_needs_no_new_interpreter(first, tmp_path):
     # The daemon's Python goes, so that nothing can be started.
     (interpreter := tmp_path / "python").symlink_to(sys.executable)

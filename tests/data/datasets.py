@@ -11,7 +11,6 @@ import numpy as np
 import shmarray as sa
 
 Pair = collections.namedtuple("Pair", "left right")
-# Large enough for a slot.
 # One row of float32 is worth a slot.
 WIDTH = 40_000
 

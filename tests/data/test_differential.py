@@ -210,7 +210,7 @@ def kinds_of_collation(samples):
 
 @pytest.mark.parametrize("field", FIELDS)
 def test_every_kind_of_field(field):
-    dataset = data.ConcatDataset([Samples([field], "bare", size) for size in (6, 5000)])
+    dataset = data.ConcatDataset([Samples([field], "bare", size) for size in (6, 40_000)])
     compare(dataset, {"batch_sampler": [[0, 1], [1, 2], [5, 6], [6, 7], [9]], "collate_fn": kinds_of_collation})
 
 
@@ -219,7 +219,7 @@ def test_a_random_program(seed):
     chance = random.Random(seed)
     kind = chance.choice([Samples, Samples, Batched, Streamed])
     fields = chance.sample(sorted(FIELDS), chance.randint(1, 3))
-    dataset = kind(fields, chance.choice(sorted(CONTAINERS)), chance.choice([6, 5000, 5002]))
+    dataset = kind(fields, chance.choice(sorted(CONTAINERS)), chance.choice([6, 6, 5002, 40_002]))
     orders = [
         {"batch_size": chance.randint(1, 2), "drop_last": chance.random() < 0.5},
         {"batch_size": None},

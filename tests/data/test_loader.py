@@ -221,7 +221,7 @@ def test_an_epoch_goes_on_after_a_sample_has_raised(workers):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_another_librarys_arrays_keep_their_class(workers):
-    samples = [Foreign(np.full(5000, index)) for index in range(2)]
+    samples = [Foreign(np.full(40_000, index)) for index in range(2)]
     (q := sa.Queue()).put(samples[1])
     for batch in (*DataLoader(samples, 2, num_workers=workers, collate_fn=list), [samples[0], q.get()]):
         assert [(type(sample), sample.array[0]) for sample in batch] == [(Foreign, 0), (Foreign, 1)]

@@ -158,6 +158,7 @@ def events(loader, ends):
 
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_job_that_is_stopped_at_every_step_gets_the_same_batches(case, workers):
     kind, options = CASES[case]
 

@@ -153,6 +153,7 @@ def test_collate_fn_can_be_called_wrapped_and_replaced():
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+@pytest.mark.slow
 def test_it_still_uses_slots_after_a_framework_rebuilds_it(framework):
     assert program("rebuilt_loader.py", framework, wrapper=WITH_TESTS, check=False).endswith(
         "rebuilt, and 20 batches came in slots"
@@ -160,6 +161,7 @@ def test_it_still_uses_slots_after_a_framework_rebuilds_it(framework):
 
 
 @pytest.mark.parametrize("library", ["trainer", "pyg", "torchdata"])
+@pytest.mark.slow
 def test_other_libraries_loaders_run_over_it(library):
     done = run(*WITH_TESTS, "HF_HUB_OFFLINE=1", sys.executable, PROGRAMS / "loader_recipes.py", library, check=False)
     assert done.stdout.endswith("the same, through slots\n"), done.stderr

@@ -29,6 +29,7 @@ print(total.sum(), sum(batch.sum() for batch in sa.data.DataLoader(range(9), num
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_a_pyinstaller_program_starts_once_and_its_daemon_outlives_it(tmp_path):
     pytest.importorskip("PyInstaller")
     (tmp_path / "frozen.py").write_text(FROZEN)

@@ -77,7 +77,7 @@ def test_batches_arrive_on_the_device_as_cupy_arrays(workers):
     first, last = pickle.loads(pickle.dumps(loader))
     assert (type(first["x"]), type(first["pair"]), last["name"]) == (cupy.ndarray, Pair, ["n4", "n5", "n6"])
     assert (host(last["x"])[:, -1].tolist(), host(first["pair"].left).tolist()) == ([4, 5, 6], [0, 1, 2, 3])
-    assert [host(row).sum() for row in first["ragged"]] == [0, 1200, 4800, 10800]
+    assert [host(row).sum() for row in first["ragged"]] == [0, 9600, 38400, 86400]
 
 
 def test_layouts_are_kept_and_what_a_gpu_cannot_hold_stays():
