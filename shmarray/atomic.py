@@ -94,7 +94,7 @@ def compare_exchange(a: "Any", index: "Index", expected: "Any", value: "Any") ->
 
     Args:
         a, index: As for `load`. The array must be writable.
-        expected, value: Numbers. They are first rounded to the dtype. NaN equals nothing.
+        expected, value: Numbers. `expected` is not rounded to the dtype, and NaN equals nothing.
 
     Raises:
         TypeError, ValueError, IndexError, OverflowError: As for `load`, or `value` does not fit the dtype.
@@ -112,7 +112,7 @@ def add_at(a: "Any", indices: "Any", values: "Any") -> None:
 
     Args:
         a: As for `add`.
-        indices: Integers, which may repeat.
+        indices: Integers in a list or an array, which may repeat.
         values: They are broadcast to the shape of `a[indices]`.
 
     Raises:
@@ -124,4 +124,4 @@ def add_at(a: "Any", indices: "Any", values: "Any") -> None:
         [1, 0, 2]
     """
     array = _adapters.plain_host_array(a)
-    _atomics.add_at(array, _indexing.rows_of(array, _adapters.readable(indices)), _adapters.readable(values))
+    _atomics.add_at(array, _indexing.rows_of(array, _adapters.readable(indices)), _adapters.on_host(values))

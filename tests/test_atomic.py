@@ -40,10 +40,10 @@ def test_integers_wrap_but_a_value_must_fit(dtype):
 
 
 def test_floats_are_compared_as_numbers():
-    a = np.array([0.1, -0.0, np.nan], "f4")
-    for index, expected in enumerate([0.1, 0.0, np.nan]):
+    a = np.array([0.1, -0.0, np.nan, 0.1], "f4")
+    for index, expected in enumerate([np.float32(0.1), 0.0, np.nan, 0.1]):
         atomic.compare_exchange(a, index, expected, 7)
-    assert a[:2].tolist() == [7, 7] and np.isnan(a[2])
+    assert a[:2].tolist() == [7, 7] and np.isnan(a[2]) and a[3] < 1
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,12 @@ def test_an_index_names_one_element():
     for index in (0, (0, 0, 0)):
         with pytest.raises(IndexError, match="has 2 indices"):
             atomic.load(np.zeros((2, 2)), index)
+
+
+def test_a_tuple_is_not_taken_for_rows():
+    for call in (lambda *arguments: atomic.add_at(*arguments, 1), sa.take):
+        with pytest.raises(TypeError, match="first axis only"):
+            call(np.zeros((2, 2)), (np.arange(2), np.arange(2)))
 
 
 def test_tensors_and_read_only_arrays():

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 from datetime import timedelta
 from typing import Any
 
@@ -64,6 +65,16 @@ def timeout_seconds(timeout: float | None) -> float:
     if not timeout >= 0:
         raise ValueError(f"timeout must be 0 or more, or None to wait for ever, not {timeout!r}")
     return float(timeout)
+
+
+def count(value: Any, name: str, least: int, most: int, advice: str = "") -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {number}{advice}")
+    return number
 
 
 def check_mode(mode: str) -> None:

@@ -82,8 +82,8 @@ def _info(record: catalog.Record) -> Info:
     device = value.gpu or (value.gpus[0] if value.gpus else None)
     path = value.file.path if value.file else next(iter(value.files), None)
     grown = sum(catalog.grown_bytes(record.store, part) for part in value.growing) if value.growing else 0
-    counts = [catalog.table_counts(record.store, part) for part in value.tables]
-    is_dict = bool(counts) and value.keys == ()
+    counts = [catalog.counts_of(record.store, part) for part in value.counted]
+    is_counted = bool(counts) and value.keys == ()
     vars(result).update(
         id=record.id,
         name=record.name,
@@ -93,16 +93,16 @@ def _info(record: catalog.Record) -> Info:
         strides=entry.strides if entry else None,
         dims=entry.dims if entry else None,
         device=gpu.label(device),
-        nbytes=counts[0][1] if is_dict else value.nbytes + grown + sum(nbytes for _, nbytes, _ in counts),
+        nbytes=counts[0][1] if is_counted else value.nbytes + grown + sum(nbytes for _, nbytes, _ in counts),
         private_nbytes=value.private_nbytes,
         keep=arguments.keep_from_seconds(record.keep),
         version=value.version,
         created=datetime.fromtimestamp(value.created, timezone.utc),
         creator=value.creator,
-        keys=None if is_dict else value.keys,
+        keys=None if is_counted else value.keys,
         file=None if path is None else os.fsdecode(path),
-        length=counts[0][0] if is_dict else None,
-        evicted=counts[0][2] if is_dict else None,
+        length=counts[0][0] if is_counted else None,
+        evicted=counts[0][2] if is_counted else None,
         former_name=record.former_name,
     )
     return result

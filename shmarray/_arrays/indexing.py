@@ -29,6 +29,8 @@ def rows_of(array: Array, indices: Any) -> Array:
     """They are within the array, and may be negative."""
     if not array.ndim:
         raise IndexError("an array with no axes has no rows")
+    if isinstance(indices, tuple):
+        raise TypeError("the indices are for the first axis only, so give them as a list or an array, and not a tuple")
     rows = as_integers(indices)
     for index in (rows.min(), rows.max()) if rows.size else ():
         if not -len(array) <= index < len(array):

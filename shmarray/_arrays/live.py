@@ -23,7 +23,7 @@ def header_of(mapping: Mapping) -> Array:
 def mapping_of(header: Array, kind: str) -> Mapping:
     """Writable whatever the header's mode is, since even reading changes it."""
     if (place := places.locate(header)) is None or not place.memory.descriptor.adopts:
-        raise TypeError(f"a {kind} cannot be copied here; send it, or attach it by name")
+        raise TypeError(f"this {kind} cannot be copied here; send it, or attach it by name")
     return attachment.on_host.by_id(place.memory.store, place.memory.id, "r+", through_hold=True)
 
 

@@ -11,7 +11,7 @@ from shmarray._client.backings import Backing, Draft
 from shmarray._client.backings.shared_memory import SHARED_MEMORY
 from shmarray._client.creation import UNNAMED, Naming
 from shmarray._client.pages import Piece
-from shmarray._store.descriptor import ARRAY, CUDA, FILE, TABLE, ArrayEntry, Descriptor
+from shmarray._store.descriptor import ARRAY, CUDA, FILE, REPLAY, TABLE, ArrayEntry, Descriptor
 
 
 class Table:
@@ -89,7 +89,9 @@ class Table:
             # Views that overlap count for no more than the segment that they lie in.
             descriptor.nbytes += sum(min(self._referred[i], part.descriptor.size) for i, part in self.parts.values())
             descriptor.growing = tuple(part.id for _, part in self.parts.values() if part.descriptor.grows)
-            descriptor.tables = tuple(part.id for _, part in self.parts.values() if TABLE in part.descriptor.needs)
+            descriptor.counted = tuple(
+                part.id for _, part in self.parts.values() if part.descriptor.needs in ((TABLE,), (REPLAY,))
+            )
             descriptor.gpus = tuple(part.descriptor.gpu for _, part in self.parts.values() if part.descriptor.gpu)
             descriptor.files = tuple(
                 part.descriptor.file.path for _, part in self.parts.values() if part.descriptor.file

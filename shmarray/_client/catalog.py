@@ -191,13 +191,13 @@ def grown_bytes(store: Store, segment: str) -> int:
         return trailer.charge(file.fileno())
 
 
-def table_counts(store: Store, segment: str) -> tuple[int, int, int]:
-    """Of a dict: its entries, their bytes, and how many have been evicted."""
+def counts_of(store: Store, segment: str) -> tuple[int, int, int | None]:
+    """Of a dict or a replay buffer: its length, its bytes, and how many entries a dict has evicted."""
     file = None if store.directory is None else open_live(store, store.directory, segment)
     if file is None:
         return 0, 0, 0
     with file:
-        return core.table_counts(os.pread(file.fileno(), core.TABLE_COUNTS_SIZE, 0))
+        return core.counts_in(os.pread(file.fileno(), core.COUNTS_SIZE, 0))
 
 
 def require_free(store: Store, name: str) -> None:

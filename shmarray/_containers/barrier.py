@@ -1,6 +1,5 @@
 """`Barrier`. Its state is one word, so each arrival, break or reset is one step."""
 
-import operator
 import threading
 import time
 from typing import NamedTuple
@@ -64,8 +63,7 @@ class Barrier(Container):
 
     def __init__(self, parties: int, *, name: str | None = None, keep: Keep = NO_KEEP, replace: bool = False) -> None:
         naming = arguments.naming(name, keep, replace)
-        if not 0 < (count := operator.index(parties)) <= _MOST_PARTIES:
-            raise ValueError(f"parties must be from 1 to {_MOST_PARTIES}, not {count}")
+        count = arguments.count(parties, "parties", 1, _MOST_PARTIES)
         mapping = live.create(stores.current(), 8 * (_MEMBERS + count + _FURTHER_MEMBERS), SIGNALS)
         self._publish((live.header_of(mapping), count), naming)
 

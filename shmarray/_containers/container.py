@@ -18,6 +18,8 @@ class Container:
 
     __slots__ = ("__weakref__", "_state")
     _state: Any
+    # Whether `info` finds its present length and size in its segment.
+    _is_counted: ClassVar[bool] = False
     # Our class that this one is or derives from.
     _base: ClassVar[type["Container"]]
 
@@ -37,7 +39,7 @@ class Container:
     def _reduce_values(self) -> Any:
         """A reduction of the base class that refers to no shared memory."""
         raise TypeError(
-            f"a {type(self).__name__} cannot be copied or written to a file. Send it through multiprocessing or in "
+            f"this {type(self).__name__} cannot be copied or written to a file. Send it through multiprocessing or in "
             "a stream, attach it by name, or pickle `shmarray.ref` of it"
         )
 
@@ -70,6 +72,13 @@ class Container:
         if type(self) is self._base:
             return self._reduce_values()
         return object.__new__, (type(self),), {"state": self._as_base(), "attributes": self._attributes()}
+
+    def __copy__(self) -> "Container":
+        """Also of a subclass, whose reduction would share the base's memory."""
+        make, arguments, *state = self._as_base()._reduce_values()
+        copied = object.__new__(type(self))
+        copied._set(state[0] if state else make(*arguments)._state, self._attributes())
+        return copied
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, dict):

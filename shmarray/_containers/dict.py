@@ -1,8 +1,17 @@
 """`Dict`."""
 
 import math
-import operator
-from collections.abc import Awaitable, Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Coroutine,
+    ItemsView,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    ValuesView,
+)
 from typing import Any, TypeVar
 
 from shmarray._api import NO_KEEP, Keep, arguments
@@ -41,6 +50,7 @@ class Dict(Container, MutableMapping[K, V]):
 
     __module__ = "shmarray"
     __slots__ = ("__dict__", "_table", "_writer")
+    _is_counted = True
 
     def __init__(
         self,
@@ -52,11 +62,10 @@ class Dict(Container, MutableMapping[K, V]):
         replace: bool = False,
     ) -> None:
         naming = arguments.naming(name, keep, replace)
-        if max_bytes is not None and not 0 < operator.index(max_bytes) < 1 << 62:
-            raise ValueError(f"max_bytes must be positive, or None for no limit, not {max_bytes}")
+        most = 0 if max_bytes is None else arguments.count(max_bytes, "max_bytes", 1, 1 << 62)
         if name is not None and not replace:
             catalog.require_free(stores.current(), name)
-        header = dict_table.create(stores.current(), max_bytes or 0)
+        header = dict_table.create(stores.current(), most)
         dict_table.over(header).update(_pairs(items))
         self._publish((header,), naming)
 
@@ -78,7 +87,7 @@ class Dict(Container, MutableMapping[K, V]):
 
     @property
     def nbytes(self) -> int:
-        """What its entries count for: their keys and values, and about 35 bytes more for each."""
+        """Its keys and values, with about 35 bytes more for each. A large value counts in whole pages."""
         return self._table.counts()[1]
 
     @property
@@ -221,6 +230,9 @@ class Dict(Container, MutableMapping[K, V]):
         return _KeyLock(table.mapping.store, f"{table.mapping.id} {table.plain_key(key)!r}", seconds, None)
 
     def _store_made(self, key: K, value: Any) -> Any:
+        if isinstance(value, Coroutine):
+            value.close()
+            raise TypeError("the factory has returned a coroutine; call `aget_or_create` instead")
         try:
             return self._writer.put(key, value, True, True)
         except dict_table.TooLargeError:

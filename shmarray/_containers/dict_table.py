@@ -23,6 +23,8 @@ from shmarray._store.descriptor import TABLE
 _KINDS = core.ENTRY_KINDS
 # A value in a segment: what that counts for, and its hold.
 _OUTSIDE = struct.Struct("<Qc32s")
+# No less than that of a segment of bytes takes.
+_TRAILER = 768
 _OPTIONS = packing.ELEMENTS_ONLY._replace(keeps_types=True)
 
 
@@ -67,8 +69,7 @@ class Table(core.Table):
         if record.size <= self.largest_in_log:
             record.write(data := np.zeros(record.size, np.uint8))
             return _KINDS["record"], b"", data
-        # With the page of its trailer.
-        if (nbytes := memory.round_up(record.size, memory.PAGE) + memory.PAGE) > (self.max_bytes or math.inf):
+        if (nbytes := memory.round_up(record.size + _TRAILER, memory.PAGE)) > (self.max_bytes or math.inf):
             raise self.too_large(nbytes)
         (descriptor := describe_bytes(record.size)).carrier = True
         mapping = record.store(self.mapping.store, descriptor)

@@ -65,9 +65,8 @@ class Semaphore(Container):
 
     def __init__(self, value: int = 1, *, name: str | None = None, keep: Keep = NO_KEEP, replace: bool = False) -> None:
         naming = arguments.naming(name, keep, replace)
-        if not 0 < (count := operator.index(value)) <= _MOST_PERMITS:
-            advice = ". A process can release only what it has acquired; to signal, use an Event" * (not count)
-            raise ValueError(f"value must be from 1 to {_MOST_PERMITS}, not {count}{advice}")
+        advice = ". A process can release only what it has acquired; to signal, use an Event" if value == 0 else ""
+        count = arguments.count(value, "value", 1, _MOST_PERMITS, advice)
         self._publish((live.header_of(live.create(stores.current(), _PERMITS_AT + 8 * count, SIGNALS)), count), naming)
 
     def _load(self, state: tuple[Array, int]) -> None:

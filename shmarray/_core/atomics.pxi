@@ -112,7 +112,8 @@ cdef inline uint64_t add_to_element(Element *element, uint64_t bits) noexcept no
 def atomic(int operation, array, index, value, expected):
     cdef Py_buffer view
     cdef Element element
-    cdef uint64_t old, bits, wanted
+    cdef uint64_t old, bits, wanted = 0
+    cdef double wanted_real = 0
     cdef Py_ssize_t count = len(<tuple>index) if type(index) is tuple else 1, axis
     view_elements(&element, &view, array, operation != LOAD)
     try:
@@ -126,11 +127,15 @@ def atomic(int operation, array, index, value, expected):
         bits = bits_of(&element, value, operation == ADD)
         if operation == ADD:
             return number_of(&element, add_to_element(&element, bits))
-        wanted = bits_of(&element, expected, False) if operation == COMPARE_EXCHANGE else 0
+        if operation == COMPARE_EXCHANGE and element.is_float:
+            # Not rounded, so that the caller's own comparison of the result agrees with ours.
+            wanted_real = PyFloat_AsDouble(expected)
+        elif operation == COMPARE_EXCHANGE:
+            wanted = bits_of(&element, expected, False)
         while True:
             old = load_element(&element)
             if operation == COMPARE_EXCHANGE:
-                if real_of(&element, old) != real_of(&element, wanted) if element.is_float else old != wanted:
+                if real_of(&element, old) != wanted_real if element.is_float else old != wanted:
                     break
             if swap_element(&element, old, bits):
                 break

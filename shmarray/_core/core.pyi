@@ -141,6 +141,10 @@ class Presence:
         """False if the program has forked or closed the file. It then cannot tell who lives."""
     def is_alive(self, token: int) -> bool: ...
 
+@disjoint_base
+class Participant:
+    """A subclass gives `presence`."""
+
 # board.pxi
 
 BOARD_LAYOUT: int
@@ -281,6 +285,16 @@ def lease_first_free(slots: tuple[Slot, ...], least: int, most: int) -> Lease | 
     """Of those whose capacity is in that range."""
 
 @final
+class Unread:
+    """A message as one user of a slot. If it is dropped before it is settled, the slot is exported."""
+
+    def __new__(cls, slot: Slot) -> Self: ...
+    @property
+    def slot(self) -> Any: ...
+    def settle(self) -> None:
+        """The message has passed."""
+
+@final
 class ReadOnly:
     """The base of a small array that was received read-only, over private bytes."""
 
@@ -392,10 +406,6 @@ def keyed_hash(first: int, second: int, data: bytes) -> int: ...
 # table.pxi
 
 TABLE_SIZE: int
-TABLE_COUNTS_SIZE: int
-
-def table_counts(start: bytes) -> tuple[int, int, int]:
-    """As `counts`, from the first bytes of its segment. It leaves out a write that is under way."""
 
 @disjoint_base
 class TableReader:
@@ -440,8 +450,8 @@ def add_at(array: Any, rows: Any, offsets: Any, values: Any) -> None:
 # permits.pxi
 
 @disjoint_base
-class Permits:
-    """A subclass gives `presence`, and `wait`, which returns what is left of the timeout or something false."""
+class Permits(Participant):
+    """A subclass gives `wait`, which returns what is left of the timeout or something false."""
 
     def __new__(cls, mapping: Mapping, count: int) -> Self: ...
     @property
@@ -472,6 +482,10 @@ def as_positions(indices: list[Any], positions: Any, length: int) -> bool:
 
 REPLAY_SIZE: int
 REPLAY_IDS_AT: int
+COUNTS_SIZE: int
+
+def counts_in(start: bytes) -> tuple[int, int, int | None]:
+    """From the first bytes of a table or a replay buffer: its length, its bytes, and a table's evictions."""
 
 @final
 class Field:
@@ -484,7 +498,7 @@ def flatten(plan: Any, record: object) -> list[Any] | None:
     """
 
 @disjoint_base
-class Replay:
+class Replay(Participant):
     """A subclass gives `map_part` and `new_chunk`. A weight is `priority ** alpha`."""
 
     def __new__(cls, mapping: Mapping, lock: Lock) -> Self: ...

@@ -5,22 +5,16 @@ cdef enum:
     PERMITS_AT = 64
 
 
-cdef class Permits:
+cdef class Permits(Participant):
     cdef Mapping mapping
     cdef uint64_t *words
     cdef readonly uint64_t count
-    # Where this process last acquired or released one, and its token if that is of this generation.
-    cdef uint64_t last, token, generation
+    # Where this process last acquired or released one.
+    cdef uint64_t last
     cdef object __weakref__
 
     def __cinit__(self, Mapping mapping not None, Py_ssize_t count):
         self.mapping, self.count, self.words = mapping, count, <uint64_t *>mapping.at(PERMITS_AT, 8 * count, 8)
-
-    cdef uint64_t own_token(self) except 0:
-        if not load(&self.token) or load(&self.generation) != generation:
-            store_release(&self.token, self.presence().token)
-            store_release(&self.generation, generation)
-        return load(&self.token)
 
     cdef bint swap_one(self, uint64_t old, uint64_t new, uint64_t stride) noexcept:
         cdef uint64_t index = load(&self.last), looks

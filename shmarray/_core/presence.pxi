@@ -25,3 +25,14 @@ cdef class Presence:
 
     cpdef bint is_alive(self, uint64_t token) except -1:
         return token == self.token or 0 < <int64_t>token and probe(self.file.fileno(), token) != F_UNLCK
+
+
+cdef class Participant:
+    """It writes this process's token into shared memory, with no call into Python but the first after each fork."""
+    cdef uint64_t token, generation
+
+    cdef uint64_t own_token(self) except 0:
+        if not load(&self.token) or load(&self.generation) != generation:
+            store_release(&self.token, self.presence().token)
+            store_release(&self.generation, generation)
+        return load(&self.token)

@@ -5,12 +5,12 @@
 #
 # A *leaf* is a record's `priority ** alpha`, as a float64 whose low bits count how often the buffer has gone round. So
 # one step changes it only if that record is still there. The lower levels lie in the chunks, beside their records, and
-# the top three in the buffer's head.
+# the top four in the buffer's head.
 
 cdef enum:
     FAN = 8
-    TOP_LEVELS = 3
-    MOST_CHUNKS = FAN * FAN * FAN
+    TOP_LEVELS = 4
+    MOST_CHUNKS = FAN * FAN * FAN * FAN
     MOST_LEVELS = 16
     LAPS = 1 << 24
 

@@ -8,27 +8,42 @@
 cdef enum:
     REPLAY_LAYOUT = 4
     AT_ONCE = 256
+    JOURNALS = 16
 
 cdef struct ReplayHead:
     uint64_t layout
     uint64_t capacity
     double alpha
     uint64_t chunks
-    uint64_t unused[4]
+    uint64_t row_size
+    uint64_t unused[3]
     uint64_t count
     # The records before this id have their leaves.
     uint64_t in_tree
     uint64_t largest_weight
-    # The leaves that somebody is updating, so that others can finish that.
-    uint64_t updating
-    uint64_t rest_of_line[4]
-    uint64_t updated[AT_ONCE]
-    Group top[FAN * FAN + FAN + 1]
+    uint64_t rest_of_line[5]
+    # Whoever updates priorities takes a journal with its token, and lists the leaves there, so that others can finish.
+    uint64_t updaters[JOURNALS]
+    uint64_t journals[JOURNALS][AT_ONCE]
+    Group top[FAN * FAN * FAN + FAN * FAN + FAN + 1]
     # Of the segment with the schema, and of the chunks.
     char ids[1 + MOST_CHUNKS][ID_LENGTH]
 
 REPLAY_SIZE, REPLAY_IDS_AT = sizeof(ReplayHead), sizeof(ReplayHead) - (1 + MOST_CHUNKS) * ID_LENGTH
+COUNTS_SIZE = 9 * 8 + 2 * sizeof(State)
 cdef double LARGEST_WEIGHT = 1e280
+
+
+def counts_in(bytes start not None):
+    """It leaves out a write that is under way."""
+    cdef TableHead *table = <TableHead *><char *>start
+    cdef ReplayHead *replay = <ReplayHead *><char *>start
+    if len(start) < COUNTS_SIZE or table.layout not in (TABLE_LAYOUT, REPLAY_LAYOUT):
+        raise FormatError("a stored container is damaged, or is of a later release")
+    if table.layout == REPLAY_LAYOUT:
+        return min(replay.count, replay.capacity), min(replay.count, replay.capacity) * replay.row_size, None
+    cdef State *state = &table.states[table.sequence >> 1 & 1]
+    return state.count, state.nbytes, state.evicted
 
 
 @cython.final
@@ -120,7 +135,7 @@ cdef class Columns:
             row += size
 
 
-cdef class Replay:
+cdef class Replay(Participant):
     cdef readonly Mapping mapping
     cdef readonly uint64_t capacity
     cdef readonly double alpha
@@ -137,8 +152,9 @@ cdef class Replay:
         self.capacity, self.alpha, self.chunks = self.head.capacity, self.head.alpha, [None] * MOST_CHUNKS
         if self.head.layout != REPLAY_LAYOUT or not 0 < self.capacity < <uint64_t>1 << 40:
             raise FormatError("a stored ReplayBuffer is damaged, or is of a later release")
-        self.tree.top[0], self.tree.top[1] = &self.head.top[0], &self.head.top[FAN * FAN]
-        self.tree.top[2] = &self.head.top[FAN * FAN + FAN]
+        self.tree.top[0] = self.head.top
+        for level in range(1, TOP_LEVELS):
+            self.tree.top[level] = self.tree.top[level - 1] + <int>(MOST_CHUNKS >> 3 * level)
 
     @staticmethod
     def lay_out(Mapping mapping not None, uint64_t capacity, double alpha, uint64_t first_id, double largest_weight):
@@ -174,7 +190,7 @@ cdef class Replay:
         for level in range(depth if self.alpha else 0):
             self.tree.level_at[level] = rows_at
             rows_at += (<uint64_t>1 << 3 * (depth - level)) * (16 if level else 8)
-        self.tree.depth, self.row_size, self.rows_at = depth, row_size, rows_at
+        self.tree.depth, self.row_size, self.rows_at, self.head.row_size = depth, row_size, rows_at, row_size
         with cython.critical_section(self):
             self.sizes = self.sizes or sizes
 
@@ -217,9 +233,8 @@ cdef class Replay:
         return weight_in(as_bits(weight) + LAPS // 2) | self.lap_of(id)
 
     cdef void catch_up(self) noexcept nogil:
-        """Finish in the tree what others have begun."""
-        cdef uint64_t[AT_ONCE] updated
-        cdef uint64_t id, old, count, index
+        """Give the latest records their leaves."""
+        cdef uint64_t id, old
         cdef uint64_t *leaf
         cdef char *row
         while (id := load(&self.head.in_tree)) < load(&self.head.count):
@@ -234,10 +249,34 @@ cdef class Replay:
                 step()
             refresh_above(&self.tree, 0, id % self.capacity)
             compare_and_swap(&self.head.in_tree, id, id + 1)
-        if count := min(load(&self.head.updating), <uint64_t>AT_ONCE):
-            for index in range(count):
-                updated[index] = load(&self.head.updated[index]) % self.capacity
-            refresh_above_leaves(&self.tree, updated, count)
+
+    cdef int finish_updates(self) except -1:
+        """Those of others, who may be stopped or dead."""
+        cdef uint64_t[AT_ONCE] updated
+        cdef uint64_t token, journal, index
+        cdef bint is_alive
+        for journal in range(JOURNALS):
+            if token := load(&self.head.updaters[journal]):
+                is_alive = (<Presence?>self.presence()).is_alive(token)
+                self.map_chunks()
+                for index in range(AT_ONCE):
+                    updated[index] = load(&self.head.journals[journal][index]) % self.capacity
+                refresh_above_leaves(&self.tree, updated, AT_ONCE)
+                if not is_alive:
+                    compare_and_swap(&self.head.updaters[journal], token, 0)
+        return 0
+
+    cdef int take_journal(self) except -1:
+        cdef uint64_t token = self.own_token()
+        cdef int journal
+        while True:
+            for journal in range(JOURNALS):
+                if not load(&self.head.updaters[journal]) and compare_and_swap(&self.head.updaters[journal], 0, token):
+                    return journal
+            self.finish_updates()
+            with nogil:
+                unistd.usleep(100)
+            PyErr_CheckSignals()
 
     cdef inline double weight_for(self, double priority) except -1:
         if not 0 <= priority < INFINITY:
@@ -304,6 +343,7 @@ cdef class Replay:
     def update(self, const int64_t[::1] ids, const double[::1] weights):
         cdef Py_ssize_t index, count = ids.shape[0]
         cdef uint64_t added = load(&self.head.count)
+        cdef int journal
         if weights.shape[0] != count:
             raise ValueError("there must be a weight for each id")
         for index in range(count):
@@ -311,23 +351,24 @@ cdef class Replay:
                 raise ValueError(f"no record has had the id {ids[index]}")
         if count and self.alpha:
             self.map_chunks()
+            journal = self.take_journal()
             with nogil, cython.boundscheck(False):
                 self.catch_up()
                 index = 0
                 while index < count:
-                    self.update_some(&ids[index], &weights[index], min(count - index, AT_ONCE))
+                    self.update_some(&ids[index], &weights[index], min(count - index, AT_ONCE), journal)
                     index += AT_ONCE
+                store_release(&self.head.updaters[journal], 0)
 
-    cdef void update_some(self, const int64_t *ids, const double *weights, size_t count) noexcept nogil:
+    cdef void update_some(self, const int64_t *ids, const double *weights, size_t count, int journal) noexcept nogil:
         cdef uint64_t[AT_ONCE] updated
         cdef uint64_t old, largest = 0
         cdef uint64_t *leaf
         cdef size_t index
         for index in range(count):
             updated[index] = <uint64_t>ids[index] % self.capacity
-            store_release(&self.head.updated[index], updated[index])
+            store_release(&self.head.journals[journal][index], updated[index])
             __builtin_prefetch(self.leaf_of(ids[index]))
-        exchange(&self.head.updating, count)
         for index in range(count):
             leaf = self.leaf_of(ids[index])
             while leaf != NULL and (old := load(leaf)) % LAPS == self.lap_of(ids[index]):
@@ -339,7 +380,6 @@ cdef class Replay:
             step()
         raise_to(&self.head.largest_weight, largest)
         refresh_above_leaves(&self.tree, updated, count)
-        store_release(&self.head.updating, 0)
 
     def sample(self, const double[::1] shares, double beta, list fields, int64_t[::1] ids, double[::1] weights):
         cdef Py_ssize_t count = shares.shape[0], done = 0, taken, index, failures = 0
@@ -347,6 +387,7 @@ cdef class Replay:
         cdef double least
         if not ids.shape[0] == weights.shape[0] == count:
             raise ValueError("there must be an id and a weight for each sample")
+        self.finish_updates()
         while done < count:
             PyErr_CheckSignals()
             self.map_chunks()
@@ -356,12 +397,12 @@ cdef class Replay:
                 # Few at a time where they are long or are often overwritten, so that each is chosen shortly before.
                 taken = min(count - done, 1 if failures else AT_ONCE if self.row_size < PAGE else FAN)
                 taken = self.sample_some(&shares[done], taken, columns, done, &ids[done], &weights[done])
-            if not taken and self.alpha and not totals_of(self.tree.top[2], 1).sum > 0:
+            if not taken and self.alpha and not totals_of(self.tree.top[TOP_LEVELS - 1], 1).sum > 0:
                 return False
             done, failures = done + taken, 0 if taken else failures + 1
             if failures > 1 << 20:
                 raise FormatError("a stored ReplayBuffer is damaged: its records cannot be found")
-        least = as_real(-totals_of(self.tree.top[2], 1).least) if self.alpha else 1
+        least = as_real(-totals_of(self.tree.top[TOP_LEVELS - 1], 1).least) if self.alpha else 1
         for index in range(count):
             least = min(least or INFINITY, weights[index])
         for index in range(count if self.alpha else 0):

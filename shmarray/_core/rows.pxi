@@ -173,7 +173,7 @@ def as_positions(list indices not None, int64_t[::1] positions, int64_t length):
 def take_if_plain(array, indices, empty, index_dtype, Py_ssize_t most_bytes):
     if type(indices) is not type(array) or indices.dtype is not index_dtype or not indices.flags.c_contiguous:
         return None
-    if (dtype := array.dtype).hasobject or not (shape := <tuple?>array.shape):
+    if (dtype := array.dtype).hasobject or not (shape := <tuple?>array.shape) or not shape[0]:
         return None
     if indices.ndim == 1 and 0 < len(indices) < FEW_INDICES and array.flags.carray:
         return array.take(indices, 0)

@@ -82,15 +82,7 @@ cdef struct TableHead:
     Change change
     Part parts[PARTS]
 
-TABLE_SIZE, TABLE_COUNTS_SIZE = sizeof(TableHead), 9 * 8 + 2 * sizeof(State)
-
-
-def table_counts(bytes start not None):
-    cdef TableHead *head = <TableHead *><char *>start
-    if len(start) < TABLE_COUNTS_SIZE or head.layout != TABLE_LAYOUT:
-        raise FormatError("a stored Dict is damaged, or is of a later release")
-    cdef State *state = &head.states[head.sequence >> 1 & 1]
-    return state.count, state.nbytes, state.evicted
+TABLE_SIZE = sizeof(TableHead)
 
 
 @cython.final
@@ -186,7 +178,8 @@ cdef class TableReader:
     def __cinit__(self, Mapping mapping not None, array_class, *rest):
         self.array_class, self.last_layout = array_class, (None,)
         self.mapping, self.head, self.views = mapping, <TableHead *>mapping.at(0, sizeof(TableHead), 8), [None] * PARTS
-        table_counts(mapping.data[:TABLE_COUNTS_SIZE])
+        if self.head.layout != TABLE_LAYOUT:
+            raise FormatError("a stored Dict is damaged, or is of a later release")
         self.max_bytes = self.head.max_bytes
 
     cdef View view_of(self, uint64_t part):
@@ -197,7 +190,7 @@ cdef class TableReader:
         cdef Part found = self.head.parts[part % PARTS]
         view = View.__new__(View)
         memcpy(view.id, found.id, 16)
-        view.mapping = <Mapping?>self.map_part((<char *>view.id)[:16].hex()) if found.size else None
+        view.mapping = self.map_part((<char *>view.id)[:16].hex()) if found.size else None
         if view.mapping is None or not 8 * INDEX_START < found.size <= <uint64_t>view.mapping.size:
             return None
         view.size, view.capacity = found.size, found.size // 8 - INDEX_START
@@ -389,7 +382,7 @@ cdef class Table(TableReader):
         cdef TableHead *head = <TableHead *>mapping.at(0, sizeof(TableHead), 8)
         head.layout, head.max_bytes, head.secret[0], head.secret[1] = TABLE_LAYOUT, max_bytes, first, second
 
-    # What a writer is asked to do. Each converts its arguments before it takes the lock, and its result afterwards.
+    # What a writer is asked to do. A value is removed only once it has been read, since unpickling it may fail.
 
     cpdef put(self, key, value, bint keeps_old, bint returns):
         cdef Search search = self.search_for(key)
@@ -430,12 +423,9 @@ cdef class Table(TableReader):
             self.recover()
             if not self.is_there(search):
                 return default
-            result = self.copy_value(search) if returns else None
-            self.remove(search, False)
-            self.clean_up(size_of(&search.head))
+            return self.take_out(search, returns)
         finally:
             leave_both(turns)
-        return None if result is None else self.decode(result[0], result[1])
 
     def pop_oldest(self, bint returns):
         cdef Search search
@@ -447,12 +437,15 @@ cdef class Table(TableReader):
             while (search := self.live_at_hand()) is None:
                 pass
             key = copy_out(search.key_kind, <char *>search.key, search.key_size)
-            result = self.copy_value(search) if returns else None
-            self.remove(search, False)
-            self.clean_up(size_of(&search.head))
+            return decode_simple(search.key_kind, key), self.take_out(search, returns)
         finally:
             leave_both(turns)
-        return decode_simple(search.key_kind, key), None if result is None else self.decode(result[0], result[1])
+
+    cdef object take_out(self, Search search, bint returns):
+        value = self.decode(search.head.value_kind, self.copy_value(search)[1]) if returns else None
+        self.remove(search, False)
+        self.clean_up(size_of(&search.head))
+        return value
 
     cdef bint is_there(self, Search search) except -1:
         cdef int outcome = self.find(search)
@@ -612,7 +605,7 @@ cdef class Table(TableReader):
                     left -= size_of(&oldest.head)
                 left += self.state().logged
             index = self.view_of(self.head.index)
-            if index is not None and index.capacity > max(8 * self.state().count, <uint64_t>SMALLEST_INDEX):
+            if index is not None and self.is_sparse(index):
                 self.rebuild_index()
             if self.head.is_untidy:
                 self.tidy(self.parts_in_use())
@@ -724,6 +717,12 @@ cdef class Table(TableReader):
         if index is None or 3 * (self.state().count + 1) > 2 * index.capacity:
             return True
         return 8 * index.words[-INDEX_START] > 7 * index.capacity
+
+    cdef bint is_sparse(self, View index) noexcept:
+        cdef uint64_t count = self.state().count
+        if self.max_bytes and 8 * index.capacity > INDEX_SHARE * count + self.max_bytes // 32 + 8 * SMALLEST_INDEX:
+            return True
+        return index.capacity > max(8 * count, <uint64_t>SMALLEST_INDEX)
 
     cdef int rebuild_index(self) except -1:
         cdef uint64_t capacity = max(3 * self.state().count, <uint64_t>SMALLEST_INDEX), position, old_position, word

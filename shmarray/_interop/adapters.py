@@ -3,7 +3,7 @@
 import functools
 import importlib
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,11 @@ def for_user(array: Array) -> Any:
 
 def readable(obj: Any) -> Any:
     return ADAPTERS[type(obj)].readable(obj)
+
+
+def on_host(obj: Any) -> Any:
+    """As `readable`, also for a tensor that has a gradient or is on a GPU."""
+    return readable(obj.detach().cpu().resolve_conj().resolve_neg() if is_tensor(obj) else obj)
 
 
 class _PlainArray(AnyArray):
@@ -134,8 +139,8 @@ class _Container(Adapter):
     can_move_to_gpu = False
 
     def keys(self, obj: Any) -> Iterable[Any] | None:
-        """Those of a `Dict` change, so none are stored."""
-        return () if isinstance(obj, Mapping) else None
+        """Those of a `Dict` change. That none are stored tells `info` to look at the container itself."""
+        return () if obj._is_counted else None
 
     def take_apart(self, obj: Any, options: Options) -> Any:
         return obj._reduce_shared(options.can_refer) if options.may_refer else NotImplemented

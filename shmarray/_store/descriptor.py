@@ -59,8 +59,8 @@ class Descriptor(msgspec.Struct, omit_defaults=True, gc=False):
     grows: bool = False
     # Those of `refers` that grow.
     growing: tuple[str, ...] = ()
-    # Those of `refers` that are the tables of dicts.
-    tables: tuple[str, ...] = ()
+    # Those of `refers` that are the heads of dicts or replay buffers.
+    counted: tuple[str, ...] = ()
     # It may come to hold segments that `refers` does not list.
     adopts: bool = False
     # Where its own data is, if not here.

@@ -10,7 +10,7 @@ import numpy as np
 from shmarray._api import NO_KEEP, Keep, arguments
 from shmarray._arrays import Array, indexing, live
 from shmarray._arrays.table import Table, describe_bytes
-from shmarray._client import Mapping, attachment, creation, store as stores
+from shmarray._client import Mapping, attachment, creation, presence, store as stores
 from shmarray._client.value_lock import WritersLock
 from shmarray._containers.container import Container
 from shmarray._core import core
@@ -64,6 +64,9 @@ class _Records(core.Replay):
         assert schema is not None
         return schema
 
+    def presence(self) -> core.Presence:
+        return presence.in_store(self.mapping.store)
+
     def map_part(self, part: int) -> Mapping:
         return attachment.on_host.by_id(self.mapping.store, self._id_of(part), "r+", through_hold=True)
 
@@ -106,13 +109,13 @@ class ReplayBuffer(Container):
 
     __module__ = "shmarray.data"
     __slots__ = ("__dict__", "_is_writable", "_plan", "_records")
+    _is_counted = True
 
     def __init__(
         self, capacity: int, *, alpha: float = 0.0, name: str | None = None, keep: Keep = NO_KEEP, replace: bool = False
     ) -> None:
         naming = arguments.naming(name, keep, replace)
-        if not 0 < operator.index(capacity) <= _LARGEST_CAPACITY:
-            raise ValueError(f"capacity must be from 1 to {_LARGEST_CAPACITY}, not {capacity}")
+        capacity = arguments.count(capacity, "capacity", 1, _LARGEST_CAPACITY)
         if not 0 <= alpha < math.inf:
             raise ValueError(f"alpha must be finite and not negative, not {alpha}")
         self._publish((_create(capacity, alpha, 0, 0.0),), naming)
@@ -166,7 +169,7 @@ class ReplayBuffer(Container):
             if priority is not None:
                 self._weights(priority, 1)
             fields = self._schema_for(record, 0).fields_of(record, ())
-        self._records.add(fields, priority if priority is None or type(priority) is float else _reals(priority).item())
+        self._records.add(fields, priority if priority is None or type(priority) is float else _one(priority))
 
     def extend(self, batch: Any, priorities: Any = None) -> None:
         """Add many records, side by side.
@@ -200,7 +203,7 @@ class ReplayBuffer(Container):
             rng: A NumPy generator or a seed. By default each process has its own generator.
 
         Raises:
-            ValueError: The buffer is empty, or every priority is 0.
+            ValueError: The buffer is empty, or every chance is 0.
 
         Example:
             >>> buffer = sa.data.ReplayBuffer(10, alpha=1)
@@ -237,7 +240,7 @@ class ReplayBuffer(Container):
             [10, 10]
         """
         self._require_writable()
-        rows = indexing.as_integers(ids if type(ids) is np.ndarray else _on_host(ids)).ravel()
+        rows = indexing.as_integers(ids if type(ids) is np.ndarray else adapters.on_host(ids)).ravel()
         self._records.schema()
         self._records.update(rows, self._weights(priorities, len(rows)))
 
@@ -264,17 +267,19 @@ class ReplayBuffer(Container):
         return f"<shmarray.data.ReplayBuffer of {len(self)} records>"
 
 
-def _on_host(values: Any) -> Any:
-    return adapters.readable(values.detach().cpu()) if adapters.is_tensor(values) else values
-
-
 def _reals(priorities: Any) -> Array:
     """A copy."""
     if (
-        given := np.asarray(priorities if type(priorities) is np.ndarray else _on_host(priorities))
+        given := np.asarray(priorities if type(priorities) is np.ndarray else adapters.on_host(priorities))
     ).dtype.kind in "cOSU":
         raise TypeError(f"priorities must be real numbers, not {given.dtype}")
     return given.astype(np.float64, "C")
+
+
+def _one(priority: Any) -> float:
+    if (given := _reals(priority)).size != 1:
+        raise MismatchError(f"there are {given.size} priorities for one record")
+    return float(given.item())
 
 
 def _create(capacity: int, alpha: float, first_id: int, largest_weight: float) -> Array:

@@ -67,11 +67,18 @@ class Schema:
 
 
 def length_of(batch: object) -> int:
-    while (items := _items(batch)) is not None and items:
-        batch = next(iter(items.values()))
-    if items is not None or not (array := _as_array(batch, "the batch")).ndim:
+    first = next(_values_in(batch), 0)
+    if not (array := _as_array(first, "the batch")).ndim:
         raise MismatchError("each array of a batch must have a leading axis")
     return len(array)
+
+
+def _values_in(value: object) -> Iterator[object]:
+    if (items := _items(value)) is None:
+        yield value
+    else:
+        for child in items.values():
+            yield from _values_in(child)
 
 
 def _is_tensordict(value: object) -> bool:
@@ -85,19 +92,38 @@ def _items(value: Any) -> dict[Any, Any] | None:
 
 
 def _as_array(value: Any, where: str) -> Array:
-    if adapters.is_tensor(value):
-        return np.asarray(adapters.readable(value.detach().cpu().resolve_conj().resolve_neg()))
     if isinstance(value, np.ma.MaskedArray):
         raise MismatchError(f"{where} is a masked array, whose mask would be lost")
-    try:
-        array: Array = np.asarray(value)
-    except ValueError:
-        raise MismatchError(f"{where} is ragged") from None
-    if array.dtype.hasobject or isinstance(value, str | bytes):
+    if isinstance(value, list):
+        return _stacked(value, where)
+    is_array = hasattr(value, "__array__") and not isinstance(value, str | bytes)
+    if (
+        not (is_array or isinstance(value, int | float | complex))
+        or (array := np.asarray(adapters.on_host(value))).dtype.hasobject
+    ):
         raise MismatchError(
             f"{where} must be an array, a tensor or a number of up to 64 bits, not {type(value).__name__}"
         )
     return array
+
+
+def _stacked(items: list[Any], where: str) -> Array:
+    if any(_items(item) is not None for item in items):
+        raise MismatchError(f"{where} is a list of records; stack each of their fields into one array")
+    parts = [_as_array(item, where) for item in items]
+    if len({part.shape for part in parts}) > 1:
+        raise MismatchError(f"{where} is ragged")
+    array: Array = np.array(parts)
+    if any(part.dtype != array.dtype and not _is_same(part, made) for part, made in zip(parts, array, strict=True)):
+        raise MismatchError(f"{where} has numbers that no one dtype holds without loss")
+    return array
+
+
+def _is_same(given: Array, cast: Array) -> bool:
+    """Integers are compared as Python's numbers, which is exact."""
+    if given.dtype.kind not in "iu":
+        return given.dtype.kind in "bfc" or dtypes.is_extension(given.dtype)
+    return bool((cast.astype(complex) if dtypes.is_extension(cast.dtype) else cast).tolist() == given.tolist())
 
 
 def _describe(value: Any, axes: int, where: str) -> Leaf | Branch:
@@ -127,6 +153,8 @@ def _fitted(node: Leaf | Branch, value: Any, batch: tuple[int, ...], where: str)
         is_python = type(value) in (bool, int, float, complex) or (type(value) is list and _has_only_numbers(value))
         yield np.asarray(array if array.dtype == node.dtype else _cast(array, node.dtype, is_python, where), order="C")
         return
+    if getattr(value, "_fields", None) not in (None, fields := getattr(node.kind, "_fields", None)) and fields:
+        raise MismatchError(f"{where} must have the fields {fields}, as in the first record, and not {value._fields}")
     keys = range(len(node.children)) if node.keys is None else node.keys
     if items is None or isinstance(value, tuple) != (node.keys is None) or items.keys() != set(keys):
         wanted = f"be a tuple of {len(keys)}" if node.keys is None else f"have the keys {list(keys)}"
@@ -147,12 +175,8 @@ def _cast(array: Array, dtype: dtypes.DType, is_python: bool, where: str) -> Arr
     if not array.size or (kind in _FITS.get(array.dtype.kind, "") if is_python else np.can_cast(array.dtype, dtype)):
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)
-            if array.dtype.kind in "iu":
-                # Through Python's numbers, which compare exactly.
-                is_whole = cast.astype(complex if kind in "fc" else dtype).tolist() == array.tolist()
-            else:
-                is_whole = not is_python or bool((np.isfinite(cast) == np.isfinite(array)).all())
-        if is_whole:
+            has_overflowed = is_python and kind in "fc" and (np.isfinite(cast) != np.isfinite(array)).any()
+        if not array.size or (_is_same(array, cast) and not has_overflowed):
             return cast
     given = "Python numbers" if is_python and array.ndim else repr(array.item()) if is_python else str(array.dtype)
     raise MismatchError(f"{where} must fit {dtype} without loss, as in the first record, and is {given}")

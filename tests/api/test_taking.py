@@ -68,6 +68,8 @@ def test_what_would_give_a_wrong_result_is_refused():
             sa.take(a, [0], out=out)
     with pytest.raises(TypeError, match="plain"):
         sa.take(np.ma.masked_all(2), [0])
+    with pytest.raises(IndexError, match="has 0 elements"):
+        sa.take(a[:0], np.zeros(20, int))
     with pytest.raises(IndexError, match="no axes"):
         sa.take(np.array(1), [0])
 

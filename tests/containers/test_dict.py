@@ -275,6 +275,36 @@ def test_under_churn_its_memory_stays_near_max_bytes(sizes):
     assert d.evicted and d.nbytes > 0.9 * most and peak < 1.25 * most
 
 
+def test_its_index_shrinks_when_its_entries_grow():
+    d, peak = sa.Dict(((number, 0) for number in range(180_000)), max_bytes=8 * MIB), 0
+    for number in range(20_000):
+        d[-number] = bytes(1000)
+        peak = peak if number % 100 else max(peak, sa.stats().nbytes)
+    assert peak < 1.25 * d.max_bytes
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def test_a_value_that_cannot_be_read_is_not_popped():
+    d = sa.Dict({"key": Unreadable()})
+    for call in (lambda: d.pop("key"), d.popitem):
+        with pytest.raises(ValueError, match="no number"):
+            call()
+    del d["key"]
+
+
+def test_a_copy_of_a_subclass_is_its_own():
+    class Counter(sa.Dict):
+        pass
+
+    (first := Counter({"n": 1})).label = "first"
+    (second := copy.copy(first))["n"] = 2
+    assert (first["n"], type(second), second.label) == (1, Counter, "first")
+
+
 def test_an_entry_takes_few_bytes_and_gives_them_back(peer):
     d = sa.Dict(name="d")
     for count in (100_000, 140_000, 200_000):

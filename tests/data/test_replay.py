@@ -11,7 +11,7 @@ import pytest
 import shmarray as sa
 from shmarray.data import ReplayBuffer
 from tests.data.datasets import Pair, act_for_ever
-from tests.support import MIB, START_METHODS, frozen, python, require_command, wait_until
+from tests.support import MIB, START_METHODS, frozen, python, require_command, wait_until, with_fault_points
 
 BOTH = pytest.mark.parametrize("alpha", [0, 0.6])
 
@@ -59,6 +59,7 @@ def test_tensors_and_tensordicts():
 
 
 FIRST = {"f": np.zeros(2, "f4"), "x": np.float32(0), "n": np.uint8(0), "wide": 0.0, "pair": (0, False)}
+FIRST |= {"day": np.datetime64(0, "ns"), "named": Pair(0, 0)}
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,12 @@ def test_what_loses_nothing_fits(change):
         ({"pair": (0, 1)}, "bool"),
         ({"pair": (0,)}, "tuple of 2"),
         ({"more": 1}, "must have the keys"),
+        ({"f": [(1, 2), (3, 4)]}, "list of records"),
+        ({"f": [(1 << 60) + 1, 0.5]}, "no one dtype"),
+        ({"f": [np.zeros(1), np.zeros(2)]}, "ragged"),
+        ({"x": "text"}, "not str"),
+        ({"day": np.datetime64("3000-01-02")}, "datetime64"),
+        ({"named": collections.namedtuple("Turned", "right left")(0, 0)}, "must have the fields"),
     ],
     ids=str,
 )
@@ -179,10 +186,11 @@ def test_the_default_priority_is_the_largest_so_far():
     assert_chances(buffer, {2: 1, 3: 0.5, 4: 2}, 1)
 
 
-def test_sums_do_not_drift():
+@pytest.mark.parametrize("rounds", [20, pytest.param(1000, marks=pytest.mark.slow)])
+def test_sums_do_not_drift(rounds):
     buffer, random = ReplayBuffer(600, alpha=1), np.random.default_rng(0)
     buffer.extend(np.zeros(600))
-    for _ in range(20):
+    for _ in range(rounds):
         buffer.update_priorities(random.integers(600, size=100_000), 10 ** random.uniform(-30, 30, 100_000))
     buffer.update_priorities(range(600), given := random.uniform(1, 2, 600) * 1e-25)
     assert_chances(buffer, dict(enumerate(given)), 1)
@@ -217,6 +225,17 @@ def test_no_sample_is_torn_while_writers_are_stopped_and_killed(alpha, method):
     buffer.add((0, np.zeros(3000, int)))
 
 
+def test_an_updater_that_is_killed_leaves_the_chances_right_although_others_update(new_peer):
+    buffer = ReplayBuffer(5000, alpha=1, name="buffer")
+    buffer.extend({"nothing": {}, "x": np.zeros(5000)}, [1] + [0] * 4999)
+    victim = with_fault_points(new_peer())
+    victim("buffer = sa.attach('buffer'); buffer.update_priorities([0], 1); points.arm(0, signal.SIGKILL)")
+    victim.begin("buffer.update_priorities([4999], 999)")
+    victim.process.wait()
+    buffer.update_priorities([0], 1)
+    assert_chances(buffer, {0: 1, 4999: 999}, 1)
+
+
 def test_forked_samplers_draw_differently():
     printed = python("""
         (buffer := sa.data.ReplayBuffer(1000)).extend(np.arange(1000))
@@ -235,6 +254,7 @@ def test_memory_is_taken_as_it_fills_and_a_full_store_refuses_a_whole_batch(monk
     buffer = ReplayBuffer(1_000_000, alpha=1)
     assert sa.stats().nbytes < MIB
     buffer.extend(np.ones((20_000, 1000), "u1"))
+    assert (sa.info(buffer).length, sa.info(buffer).nbytes) == (20_000, 20_000 * 1008)
     assert 20_000_000 < sa.stats().nbytes < 26_000_000
     with pytest.raises(sa.StoreFullError):
         buffer.extend(np.zeros((60_000, 1000), "u1"))
