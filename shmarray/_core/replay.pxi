@@ -362,19 +362,21 @@ cdef class Replay(Participant):
 
     cdef void update_some(self, const int64_t *ids, const double *weights, size_t count, int journal) noexcept nogil:
         cdef uint64_t[AT_ONCE] updated
+        # Worked out first, since the processor cannot overlap divisions across an atomic step.
+        cdef uint64_t[AT_ONCE] new
+        cdef uint64_t *leaves[AT_ONCE]
         cdef uint64_t old, largest = 0
-        cdef uint64_t *leaf
         cdef size_t index
         for index in range(count):
-            updated[index] = <uint64_t>ids[index] % self.capacity
+            updated[index], leaves[index] = <uint64_t>ids[index] % self.capacity, self.leaf_of(ids[index])
+            new[index] = self.leaf_for(ids[index], weights[index])
             store_release(&self.head.journals[journal][index], updated[index])
-            __builtin_prefetch(self.leaf_of(ids[index]))
+            __builtin_prefetch(leaves[index])
         for index in range(count):
-            leaf = self.leaf_of(ids[index])
-            while leaf != NULL and (old := load(leaf)) % LAPS == self.lap_of(ids[index]):
+            while leaves[index] != NULL and (old := load(leaves[index])) % LAPS == new[index] % LAPS:
                 if ids[index] + self.capacity < load(&self.head.count):
                     break
-                if compare_and_swap(leaf, old, self.leaf_for(ids[index], weights[index])):
+                if compare_and_swap(leaves[index], old, new[index]):
                     largest = max(largest, as_bits(weights[index]))
                     break
             step()
