@@ -140,6 +140,14 @@ start = time.perf_counter()
 assert sum(batch.sum().item() for batch in loader) == 256 * 24 * rows.shape[1]
 print((time.perf_counter() - start) / 24)
 """
+TAKE = """
+import sys, time, numpy as np, shmarray as sa
+path, is_ours = sys.argv[1], sys.argv[2] == "ours"
+rows, take = (sa.load(path, mmap=True), sa.take) if is_ours else (np.load(path, "r"), np.ndarray.__getitem__)
+batches, start = np.random.randint(len(rows), size=(24, 256)), time.perf_counter()
+assert sum(int(take(rows, batch).sum()) for batch in batches) == 256 * 24 * rows.shape[1]
+print((time.perf_counter() - start) / 24)
+"""
 
 
 @contextlib.contextmanager
@@ -164,12 +172,12 @@ def larger_than_memory(folder):
     # So that the daemon is outside the cgroup.
     held = sa.zeros(1)  # noqa: F841
 
-    def epoch(wrapper, which):
+    def epoch(wrapper, program, which):
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return float(
             subprocess.run(
-                [*wrapper, sys.executable, "-c", ROWS, path, which], stdout=subprocess.PIPE, check=True
+                [*wrapper, sys.executable, "-c", program, path, which], stdout=subprocess.PIPE, check=True
             ).stdout
         )
 
@@ -178,8 +186,10 @@ def larger_than_memory(folder):
             print("\nThis machine gives no memory cgroup, so rows of a file larger than memory are left out")
             return
         contenders = {
-            "torch over np.memmap": lambda: epoch(wrapper, "torch"),
-            "sa.torch": lambda: epoch(wrapper, "ours"),
+            "take": lambda: epoch(wrapper, TAKE, "ours"),
+            "np.memmap": lambda: epoch(wrapper, TAKE, "numpy"),
+            "sa.torch": lambda: epoch(wrapper, ROWS, "ours"),
+            "torch over np.memmap": lambda: epoch(wrapper, ROWS, "torch"),
         }
         report("256 random rows of 1 KiB from a file of 4 GiB, not cached, in a cgroup of 1 GiB", race(contenders, 3))
 
