@@ -403,7 +403,7 @@ ENTRY_KINDS: dict[str, int]
 
 def keyed_hash(first: int, second: int, data: bytes) -> int: ...
 
-# table.pxi
+# table.pxi and table_writer.pxi
 
 TABLE_SIZE: int
 
