@@ -52,8 +52,8 @@ def put(name: str, file: str, replace: bool, keep: float, version: str | None, m
 def get(name: str, file: str) -> None:
     """Write the value under NAME to FILE, atomically.
 
-    The extension chooses the format: .npy, .npz, .safetensors, .shmarray for any value, .parquet, .feather, .dgl,
-    .arrow, or .pb for GraphLearn.
+    The extension chooses the format: .npy, .npz, .safetensors, .shmarray for any value, .parquet, .feather, .pt,
+    .dgl, .arrow, or .pb for GraphLearn.
     """
     from shmarray._api.finding import attach
     from shmarray._api.inspection import info

@@ -138,6 +138,9 @@ def test_info_describes_the_value():
         "creator": os.getpid(),
         "holders": (os.getpid(),),
         "keys": None,
+        "former_name": None,
+        "length": None,
+        "evicted": None,
     }
     assert pickle.loads(pickle.dumps(info)) == info
     with pytest.raises(dataclasses.FrozenInstanceError):
