@@ -39,7 +39,7 @@ def test_keys_of_each_kind_differ_and_come_back_plain():
 
 
 @pytest.mark.parametrize(
-    "key", [1.0, None, (1,), bytearray(b"1"), np.float32(1), np.array(1), np.timedelta64(1)], ids=repr
+    "key", [1.0, None, (1,), bytearray(b"1"), np.float32(1), np.array(1), np.timedelta64(1, "s")], ids=repr
 )
 def test_any_other_key_is_refused(key):
     d = sa.Dict({1: 1})
