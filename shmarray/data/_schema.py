@@ -1,6 +1,7 @@
 """The structure, shapes and dtypes of a replay buffer's records."""
 
 import collections
+import contextlib
 import math
 import pickle
 from collections.abc import Iterator, Mapping
@@ -173,11 +174,12 @@ def _has_only_numbers(items: list[Any]) -> bool:
 def _cast(array: Array, dtype: dtypes.DType, is_python: bool, where: str) -> Array:
     kind = ("i" if "int" in dtype.name else "f") if dtypes.is_extension(dtype) else dtype.kind
     if not array.size or (kind in _FITS.get(array.dtype.kind, "") if is_python else np.can_cast(array.dtype, dtype)):
-        with np.errstate(all="ignore"):
+        # Newer NumPy raises for a date that the unit cannot hold.
+        with np.errstate(all="ignore"), contextlib.suppress(OverflowError):
             cast = array.astype(dtype)
             has_overflowed = is_python and kind in "fc" and (np.isfinite(cast) != np.isfinite(array)).any()
-        if not array.size or (_is_same(array, cast) and not has_overflowed):
-            return cast
+            if not array.size or (_is_same(array, cast) and not has_overflowed):
+                return cast
     given = "Python numbers" if is_python and array.ndim else repr(array.item()) if is_python else str(array.dtype)
     raise MismatchError(f"{where} must fit {dtype} without loss, as in the first record, and is {given}")
 

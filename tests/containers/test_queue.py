@@ -268,7 +268,6 @@ def test_an_array_that_goes_round_for_ever_keeps_no_more_memory():
     assert (token == 300).all() and sa.stats().segments < 8
 
 
-@FREES_WHILE_ASLEEP
 @pytest.mark.parametrize("step", range(2))
 def test_a_reader_that_is_killed_before_it_rings_leaves_nobody_asleep(new_peer, step):
     q, killed, reader, writer = sa.Queue(1, name="q"), with_fault_points(new_peer()), new_peer(), new_peer()
@@ -302,6 +301,7 @@ def test_a_writer_that_is_killed_before_it_rings_leaves_nobody_asleep(new_peer, 
     assert (writer.result(), reader.result()) == (None, 4)
 
 
+@FREES_WHILE_ASLEEP
 def test_steady_use_makes_no_request_and_waiting_uses_no_time(peer):
     there, back = sa.Queue(2, name="there"), sa.Queue(2, name="back")
     peer("there, back, held = sa.attach('there'), sa.attach('back'), sa.zeros(1, name='held')")
