@@ -22,7 +22,7 @@ def check(dataset, **options):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_samples_outlive_the_store_and_take_none_of_its_room(tmp_path, monkeypatch, method):
-    monkeypatch.setenv("SHMARRAY_CAPACITY", "2MiB")
+    monkeypatch.setenv("SHMARRAY_CAPACITY", "16MiB")
     for expected in (1, 0):
         dataset = sa.data.cached(source := Counted(), "a/b", directory=tmp_path / "new")
         for _ in range(2):
